@@ -1,0 +1,1 @@
+"""Hydra configs of `lit-layerstats-train`, installed as `lit_layerstats.conf`."""

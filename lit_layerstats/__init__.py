@@ -1,0 +1,71 @@
+"""Exact statistics of every layer of any Lightning model, and the name of the layer that goes wrong."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lit_layerstats._warnings import LayerStatsWarning
+    from lit_layerstats.batches import BatchReport, analyze_batch, check_isolation
+    from lit_layerstats.callbacks.batch_monitor import BatchMonitor
+    from lit_layerstats.callbacks.monitor import LayerStatsMonitor
+    from lit_layerstats.health import Finding
+    from lit_layerstats.metrics.base import Metric, get_all_metrics
+    from lit_layerstats.metrics.batch_stats import BatchStats
+    from lit_layerstats.metrics.layer_stats import (
+        HiddenLayerStats,
+        compute_global_hidden_layer_metrics,
+        compute_layer_metrics,
+    )
+    from lit_layerstats.metrics.tensor_stats import TensorStats, compute_tensor_stats
+    from lit_layerstats.storage.history import load_history
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchMonitor",
+    "BatchReport",
+    "BatchStats",
+    "Finding",
+    "HiddenLayerStats",
+    "LayerStatsMonitor",
+    "LayerStatsWarning",
+    "Metric",
+    "TensorStats",
+    "analyze_batch",
+    "check_isolation",
+    "compute_global_hidden_layer_metrics",
+    "compute_layer_metrics",
+    "compute_tensor_stats",
+    "get_all_metrics",
+    "load_history",
+]
+
+# Names load on first use, so that the commands that read files don't wait seconds for Lightning.
+_HOMES = {
+    "BatchMonitor": "callbacks.batch_monitor",
+    "BatchReport": "batches",
+    "BatchStats": "metrics.batch_stats",
+    "Finding": "health",
+    "HiddenLayerStats": "metrics.layer_stats",
+    "LayerStatsMonitor": "callbacks.monitor",
+    "LayerStatsWarning": "_warnings",
+    "Metric": "metrics.base",
+    "TensorStats": "metrics.tensor_stats",
+    "analyze_batch": "batches",
+    "check_isolation": "batches",
+    "compute_global_hidden_layer_metrics": "metrics.layer_stats",
+    "compute_layer_metrics": "metrics.layer_stats",
+    "compute_tensor_stats": "metrics.tensor_stats",
+    "get_all_metrics": "metrics.base",
+    "load_history": "storage.history",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

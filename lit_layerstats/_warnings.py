@@ -1,0 +1,25 @@
+"""The one warning category of this package."""
+
+import warnings
+
+
+class LayerStatsWarning(UserWarning):
+    """Something could not be measured or stored, or a check found a fault. Training goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(f"lit_layerstats: {message}", LayerStatsWarning, stacklevel=2)
+
+
+class Notices:
+    """Warns once per topic, so that a condition that lasts a whole run is reported a single time."""
+
+    def __init__(self, *, silent: bool = False) -> None:
+        self._silent = silent
+        self._topics: set[str] = set()
+
+    def warn(self, topic: str, message: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            if not self._silent:
+                warn(message)

@@ -1,0 +1,1 @@
+"""The `lit-layerstats` and `lit-layerstats-train` commands."""

@@ -1,0 +1,20 @@
+"""One fault, named by its root cause."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a check found: `value` is what it saw in `source` at `scope`, `reference` what it compared that with."""
+
+    name: str
+    step: int
+    scope: str
+    source: str
+    value: float
+    reference: float
+    message: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"[{self.name}] {self.message} {self.advice}"

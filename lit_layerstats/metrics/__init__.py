@@ -1,0 +1,1 @@
+"""The Metric base, the metrics, their functional twins and the snapshot."""

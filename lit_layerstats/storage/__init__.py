@@ -1,0 +1,1 @@
+"""The history, and readers of checkpoints."""

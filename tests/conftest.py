@@ -1,0 +1,14 @@
+import os
+
+# Set before torch and the loggers are imported, and inherited by every process that a test starts.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.update(
+    GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    DO_NOT_TRACK="1",
+    TOKENIZERS_PARALLELISM="false",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+    WANDB_SILENT="true",
+)
