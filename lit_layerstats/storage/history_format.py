@@ -1,0 +1,68 @@
+"""The files of a history's folder, and the version of their format. docs/history.md describes both.
+
+An *attempt* is one fit that wrote to the folder: the first one, then each resume.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+
+FORMAT = 1
+FORMAT_KEY = b"lit_layerstats.format"
+FINDINGS = "findings.jsonl"
+LABELS = ("step", "source", "scope", "stack", "layer", "component")
+STATISTICS = (
+    *("mean", "std", "min", "max", "absmax", "rms", "norm_l1", "norm_l2"),
+    *("kurtosis", "zero_frac", "nonfinite_frac", "size", "ratio"),
+)
+"""The columns that every loaded history has. A part may hold others, such as those from histograms."""
+
+_MARKER = re.compile(r"attempt-(\d+)\.json")
+_PART = re.compile(r"part-(\d+)-(\d+)\.parquet")
+
+
+class NewerFormatError(ValueError):
+    """A later release wrote this history."""
+
+
+def check_format(version: int, where: str) -> None:
+    if version > FORMAT:
+        raise NewerFormatError(
+            f"{where} has history format {version}, and this release of lit-layerstats reads formats up to {FORMAT}: "
+            "upgrade lit-layerstats to open it"
+        )
+
+
+def marker_name(attempt: int) -> str:
+    return f"attempt-{attempt:04d}.json"
+
+
+def part_name(attempt: int, index: int) -> str:
+    return f"part-{attempt:04d}-{index:06d}.parquet"
+
+
+def parts_by_attempt(files: Iterable[str]) -> dict[int, list[str]]:
+    """Every attempt that left a marker or a part among `files`, with its parts, all in the order of writing."""
+    found: dict[int, list[tuple[int, str]]] = {}
+    for name in files:
+        if part := _PART.fullmatch(name):
+            found.setdefault(int(part[1]), []).append((int(part[2]), name))
+        elif marker := _MARKER.fullmatch(name):
+            found.setdefault(int(marker[1]), [])
+    return {attempt: [name for _, name in sorted(found[attempt])] for attempt in sorted(found)}
+
+
+def encode_marker(first_step: int) -> bytes:
+    return json.dumps({"format": FORMAT, "first_step": first_step}).encode() + b"\n"
+
+
+def decode_marker(data: bytes, where: str) -> int | None:
+    """The attempt's first step, or None if the marker is damaged."""
+    try:
+        marker = json.loads(data)
+        check_format(marker["format"], where)
+        return int(marker["first_step"])
+    except NewerFormatError:
+        raise
+    except (ValueError, KeyError, TypeError):
+        return None
