@@ -1,0 +1,24 @@
+"""The summary of a set of numbers: made in one pass over memory, merged exactly, read out as statistics."""
+
+from lit_layerstats.summary.buckets import BUCKETS, HISTOGRAM_STATISTICS, bucket_edges
+from lit_layerstats.summary.merging import Groups, merge, merge_groups, merge_stack
+from lit_layerstats.summary.readout import STATISTICS, statistics
+from lit_layerstats.summary.summarizing import summarize
+from lit_layerstats.summary.table import WIDTH, Column, empty, table_device
+
+__all__ = [
+    "BUCKETS",
+    "HISTOGRAM_STATISTICS",
+    "STATISTICS",
+    "WIDTH",
+    "Column",
+    "Groups",
+    "bucket_edges",
+    "empty",
+    "merge",
+    "merge_groups",
+    "merge_stack",
+    "statistics",
+    "summarize",
+    "table_device",
+]

@@ -1,0 +1,74 @@
+"""Fixed histogram buckets, the same for every tensor, so that counts merge by addition.
+
+A magnitude's *level* comes from its float32 bits: four levels to an octave, each closed at its upper end. Level 0 is
+exactly zero. The bucket is `ZERO_BUCKET + level` for a positive value and `ZERO_BUCKET - level` for a negative one.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+# The float32 mantissas of 2 ** (1/4), 2 ** (2/4) and 2 ** (3/4).
+STEPS = tuple(int((2 ** (quarter / 4) - 1) * 2**23) for quarter in (1, 2, 3))
+LARGEST_BITS = 0x7F7FFFFF
+LEVELS = 255 * 4
+ZERO_BUCKET = LEVELS
+BUCKETS = 2 * LEVELS + 1
+
+_QUANTILES = {"abs_p50": 0.5, "abs_p99": 0.99, "abs_p999": 0.999}
+HISTOGRAM_STATISTICS = (*_QUANTILES, "underflow_fp16", "underflow_fp8")
+
+# Half of the smallest subnormal rounds to zero; e4m3 is first scaled so that `absmax` lands on its largest value.
+_FP16_UNDERFLOW = 2.0**-25
+_FP8_UNDERFLOW = 2.0**-10 / 448
+
+
+def _level_tops() -> Array:
+    bits = (np.arange(255)[:, None] << 23) + np.array([0, *STEPS])
+    tops = np.append(bits.ravel().astype(np.int32).view(np.float32).astype(np.float64), 2.0**128)
+    tops[0] = 2.0**-150  # Gives the bucket of zero a width, below any float32.
+    return tops
+
+
+_TOPS = _level_tops()
+
+
+def bucket_edges() -> Array:
+    """The `BUCKETS + 1` edges, finite and ascending."""
+    return np.concatenate([-_TOPS[::-1], _TOPS])
+
+
+def histogram_statistics(counts: Array, absmin: Array, absmax: Array) -> dict[str, Array]:
+    """Quantiles of magnitude and shares that underflow, for rows of counts whose magnitudes lie within the bounds."""
+    running = counts[:, ZERO_BUCKET:].copy()
+    running[:, 1:] += counts[:, ZERO_BUCKET - 1 :: -1]
+    np.cumsum(running, axis=1, out=running)
+    rows, total, zeros = np.arange(len(running)), running[:, -1], running[:, 0]
+
+    def bounds(level: NDArray[np.intp]) -> tuple[Array, Array, Array, Array]:
+        """A level's range of magnitudes, the count below it and the count in it."""
+        under = np.maximum(level - 1, 0)
+        low, high = np.clip(_TOPS[under], absmin, absmax), np.clip(_TOPS[level], absmin, absmax)
+        return low, high, running[rows, under], running[rows, level] - running[rows, under]
+
+    def ranked(rank: Array) -> Array:
+        level = np.argmax(running > rank[:, None], axis=1)
+        low, high, below, inside = bounds(level)
+        estimate = np.where(rank >= total - 1, absmax, low + (high - low) * (rank - below + 0.5) / inside)
+        return np.where(level > 0, estimate, 0.0)
+
+    def share_up_to(limit: Array) -> Array:
+        low, high, below, inside = bounds(np.clip(np.searchsorted(_TOPS, limit), 1, LEVELS))
+        part = np.where(limit >= high, 1.0, np.where(limit <= low, 0.0, (limit - low) / (high - low)))
+        share: Array = (below + inside * part - zeros) / np.maximum(total - zeros, 1)
+        return share
+
+    result = {}
+    for name, quantile in _QUANTILES.items():
+        position = quantile * np.maximum(total - 1, 0)
+        before, after = ranked(np.floor(position)), ranked(np.ceil(position))
+        result[name] = before + (after - before) * (position % 1)
+    result["underflow_fp16"] = share_up_to(np.full(len(rows), _FP16_UNDERFLOW))
+    result["underflow_fp8"] = share_up_to(absmax * _FP8_UNDERFLOW)
+    return result

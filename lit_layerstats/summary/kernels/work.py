@@ -1,0 +1,44 @@
+"""What a back end is given."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_layerstats.summary.table import ZERO_BELOW
+
+# The element types that kernels read. A type's position is its code in address tables.
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Item(NamedTuple):
+    """One row's data. For a back end, all three are plain contiguous tensors on one device, and `values` isn't empty.
+
+    There, `minus` has the shape and dtype of `values`, and `mask` is boolean: each of its elements keeps or drops
+    a run of `values.numel() // mask.numel()` values.
+    """
+
+    values: Tensor
+    mask: Tensor | None = None
+    minus: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """`scale`, a float64 scalar on the table's device, bears on zeros and buckets only: the caller scales the rest."""
+
+    items: list[Item]
+    device: torch.device
+    scale: Tensor | None
+    histograms: bool
+
+
+def zero_limits(scale: float) -> tuple[float, float]:
+    """The magnitude under which an unscaled value counts as zero: for float64 values, and for float32 ones."""
+    limit = ZERO_BELOW / abs(scale) if scale else math.inf
+    with np.errstate(over="ignore"):
+        single = np.float32(limit)
+        return limit, float(np.nextafter(single, np.float32(np.inf)) if float(single) < limit else single)

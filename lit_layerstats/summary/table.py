@@ -1,0 +1,80 @@
+"""A table holds one summary a row, in float64: the columns of `Column`, then bucket counts if it has histograms."""
+
+import math
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_layerstats.summary.buckets import BUCKETS
+
+
+class Column(IntEnum):
+    """All but the first two describe the finite elements. `Mk` is the sum of `(x - mean) ** k`."""
+
+    SIZE = 0
+    NONFINITE = 1
+    ZEROS = 2
+    MEAN = 3
+    M2 = 4
+    M3 = 5
+    M4 = 6
+    MIN = 7
+    MAX = 8
+    ABS_SUM = 9
+
+
+WIDTH = len(Column)
+ZERO_BELOW = 1e-10
+
+
+def table_device(device: torch.device | str) -> torch.device:
+    """Where the table of tensors on `device` lives: there, unless it has no float64."""
+    device = torch.device(device)
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def empty(rows: int, *, histograms: bool = False, device: torch.device | str = "cpu") -> Tensor:
+    """Summaries of nothing, which merge with any other and leave it as it was."""
+    table = torch.zeros(rows, WIDTH + BUCKETS * histograms, dtype=torch.float64, device=table_device(device))
+    table.select(1, Column.MIN).fill_(math.inf)
+    table.select(1, Column.MAX).fill_(-math.inf)
+    return table
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`. The host waits only for a copy that it is going to read."""
+    if tensor.device == device:
+        return tensor
+    if device.type != "cuda":
+        return tensor.to(device)
+    # The pinned allocator keeps this block from reuse until the copy has run, however soon it is dropped.
+    return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Host numbers as a tensor on `device`, without the wait of `torch.tensor(values, device=device)`."""
+    return move(torch.as_tensor(values, dtype=dtype, device="cpu"), device)
+
+
+def repeated(table: Tensor, times: int) -> Tensor:
+    """The summaries of the same data taken `times` over."""
+    result = table * times
+    for column in (Column.MEAN, Column.MIN, Column.MAX):
+        result[:, column] = table[:, column]
+    return result
+
+
+def rescaled(table: Tensor, scale: Tensor) -> Tensor:
+    """The summaries of the same data times `scale`, given that zeros and buckets were counted after scaling."""
+    size, nonfinite, zeros, mean, m2, m3, m4, low, high, abs_sum = table[:, :WIDTH].unbind(1)
+    square = scale * scale
+    low, high = low * scale, high * scale
+    moments = [mean * scale, m2 * square, m3 * (square * scale), m4 * (square * square)]
+    extremes = [torch.minimum(low, high), torch.maximum(low, high)]
+    result = table.clone()
+    result[:, :WIDTH] = torch.stack([size, nonfinite, zeros, *moments, *extremes, abs_sum * scale.abs()], 1)
+    nothing_finite = empty(len(table), histograms=table.shape[1] > WIDTH, device=table.device)
+    nothing_finite[:, : Column.ZEROS] = size[:, None]
+    return torch.where(((size > nonfinite) & scale.isfinite())[:, None], result, nothing_finite)
