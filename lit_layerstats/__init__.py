@@ -9,13 +9,14 @@ if TYPE_CHECKING:
     from lit_layerstats.callbacks.batch_monitor import BatchMonitor
     from lit_layerstats.callbacks.monitor import LayerStatsMonitor
     from lit_layerstats.health import Finding
-    from lit_layerstats.metrics.base import Metric, get_all_metrics
+    from lit_layerstats.metrics.base import Metric
     from lit_layerstats.metrics.batch_stats import BatchStats
     from lit_layerstats.metrics.layer_stats import (
         HiddenLayerStats,
         compute_global_hidden_layer_metrics,
         compute_layer_metrics,
     )
+    from lit_layerstats.metrics.registry import get_all_metrics
     from lit_layerstats.metrics.tensor_stats import TensorStats, compute_tensor_stats
     from lit_layerstats.storage.history import load_history
 
@@ -56,7 +57,7 @@ _HOMES = {
     "compute_global_hidden_layer_metrics": "metrics.layer_stats",
     "compute_layer_metrics": "metrics.layer_stats",
     "compute_tensor_stats": "metrics.tensor_stats",
-    "get_all_metrics": "metrics.base",
+    "get_all_metrics": "metrics.registry",
     "load_history": "storage.history",
 }
 

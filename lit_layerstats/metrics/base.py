@@ -1,0 +1,200 @@
+"""A torchmetrics metric whose state is non-persistent buffers."""
+
+import builtins
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torchmetrics
+from torch import Tensor, nn
+
+from lit_layerstats.metrics.registry import register
+
+
+class _Buffers(dict[str, Tensor | None]):
+    """A buffer table whose `items()` leaves the metric's states out.
+
+    DDP's broadcast, FSDP's buffer cast and `Module._apply` all find buffers through `items()`, and each would corrupt
+    a state. Look-ups by name still work.
+    """
+
+    def __init__(self, entries: dict[str, Tensor | None], states: set[str]) -> None:
+        super().__init__(entries)
+        self.states = states
+
+    def items(self) -> list[tuple[str, Tensor | None]]:  # type: ignore[override]
+        return [(name, self[name]) for name in self if name not in self.states]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Buffers, ({name: self[name] for name in self}, set(self.states))
+
+
+def _after_base_reset(reset: Callable[["Metric"], None]) -> Callable[["Metric"], None]:
+    @functools.wraps(reset)
+    def wrapped(self: "Metric") -> None:
+        Metric.reset(self)
+        with torch.inference_mode(False):
+            reset(self)
+
+    return wrapped
+
+
+class Metric(torchmetrics.Metric):
+    """A `torchmetrics.Metric` with the reset/update/compute protocol of Cerebras's metrics.
+
+    Args:
+        name: the name that `get_all_metrics` gives it; the class's by default.
+        cumulative: whether calling the metric returns this rank's running value, or the batch's own value.
+        kwargs: the arguments of `torchmetrics.Metric`.
+
+    >>> class Total(Metric):
+    ...     def reset(self):
+    ...         self.register_state("total", torch.zeros(()), dist_reduce_fx="sum")
+    ...     def update(self, values):
+    ...         self.total += values.sum()
+    ...     def compute(self):
+    ...         return self.total
+    >>> total = Total()
+    >>> total(torch.ones(2)), total(torch.ones(3))
+    (tensor(2.), tensor(5.))
+    """
+
+    _buffers: _Buffers
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        inherited = any(issubclass(base, Metric) and base.reset is cls.reset for base in cls.__bases__)
+        if not inherited:
+            cls.reset = _after_base_reset(cls.reset)  # type: ignore[method-assign, assignment]
+
+    def __init__(self, name: str | None = None, *, cumulative: bool = True, **kwargs: Any) -> None:
+        if name is not None and not isinstance(name, str):
+            raise ValueError(f"name must be a string or None, not {name!r}")
+        super().__init__(**kwargs)
+        self._buffers = _Buffers(self._buffers, set())
+        self.name = type(self).__name__ if name is None else name
+        self.cumulative = cumulative
+        try:
+            self.reset()
+        except AttributeError as error:
+            raise AttributeError(
+                f"{error}. {type(self).__name__}.reset() first runs inside Metric.__init__: set what it reads "
+                "before the call of super().__init__()"
+            ) from error
+        register(self)
+
+    def register_state(
+        self,
+        name: str,
+        tensor: Tensor,
+        persistent: bool = False,
+        dist_reduce_fx: str | Callable[..., Any] | None = None,
+    ) -> None:
+        """Make `tensor` a state that is also a buffer. Call it from `__init__` or from `reset`.
+
+        Args:
+            name: the attribute that holds the state.
+            tensor: its value after a reset. The state keeps this dtype whatever the metric's parents are cast to.
+            persistent: whether the state goes into `state_dict()`.
+            dist_reduce_fx: how ranks combine it: "sum", "mean", "min", "max", "cat", or a function of the stacked
+                states. A state without one can't be synced.
+        """
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"state {name!r} must be a tensor, not {type(tensor).__name__}: wrap it in torch.tensor()")
+        with torch.inference_mode(False):
+            state = tensor.detach().to(self.device if tensor.is_cpu else tensor.device, copy=True)
+            self.register_buffer(name, state, persistent=False)
+            self._buffers.states.add(name)
+            self.add_state(name, state, dist_reduce_fx, persistent or self._persistent.get(name, False))
+
+    @property
+    def num_updates(self) -> int:
+        """The number of updates since the last reset."""
+        return self.update_count
+
+    def reset(self) -> None:
+        """Return every state to its first value. An override need not call `super()`."""
+        with torch.inference_mode(False):
+            super().reset()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Update once and return this rank's running value, or with `cumulative=False` the batch's own."""
+        if not self.cumulative or self._is_synced:
+            return super().forward(*args, **kwargs)
+        self.update(*args, **kwargs)
+        self._to_sync = self.dist_sync_on_step
+        try:
+            self._forward_cache = self.compute()
+        finally:
+            self._to_sync = self.sync_on_compute
+            self._computed = None
+        return self._forward_cache
+
+    def __float__(self) -> builtins.float:
+        value = self.compute()
+        if isinstance(value, dict):
+            raise TypeError(f"{self.name} computes {len(value)} values, not one: use float(metric.compute()[key])")
+        return float(value)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        for name in self._buffers:
+            if name in self._buffers.states:
+                yield f"{prefix}.{name}" if prefix else name, getattr(self, name)
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Plot `val`, a result of `compute()` or a list of them, or else the present value. Needs matplotlib."""
+        return self._plot(val, ax)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        register(self)
+
+    def _wrap_update(self, update: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(update)
+        def on_writable_states(*args: Any, **kwargs: Any) -> None:
+            # A state that was last assigned during validation can't be changed in place during training.
+            if not torch.compiler.is_compiling() and not torch.is_inference_mode_enabled():
+                for name in self._buffers.states:
+                    if getattr(self, name).is_inference():
+                        setattr(self, name, getattr(self, name).clone())
+            update(*args, **kwargs)
+
+        return super()._wrap_update(on_writable_states)
+
+    def _sync_dist(self, *args: Any, **kwargs: Any) -> None:
+        if unreduced := sorted(name for name in self._buffers.states if self._reductions[name] is None):
+            raise RuntimeError(
+                f"{self.name} can't sync {', '.join(map(repr, unreduced))} over ranks: pass dist_reduce_fx (such as "
+                "'sum') to register_state, or sync_on_compute=False to keep each rank's own value"
+            )
+        super()._sync_dist(*args, **kwargs)
+
+    def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = "") -> nn.Module:  # type: ignore[override]
+        """Follow a parent's device, but never its dtype."""
+        if self._dtype_convert:
+            return super()._apply(fn)
+        nn.Module._apply(self, fn)
+        device = fn(torch.empty(0, device=self.device)).device
+        if device == self.device:
+            return self
+        self._device, self._computed = device, None
+        for name, default in self._defaults.items():
+            state = getattr(self, name)
+            if isinstance(default, Tensor):
+                # Defaults stay real, so that a metric can pass through the meta device with its model.
+                self._defaults[name] = default if device.type == "meta" else self._moved(default)
+                setattr(self, name, self._moved(default if state.is_meta else state, copy=True))
+            else:
+                setattr(self, name, [self._moved(item) for item in state])
+        return self
+
+    def _moved(self, state: Tensor, *, copy: bool = False) -> Tensor:
+        if state.is_meta:
+            return torch.zeros_like(state, device=self.device)
+        if self.device.type == "mps" and state.dtype == torch.float64:  # MPS has no float64.
+            return state.to("cpu", copy=copy)
+        return state.to(self.device, copy=copy)

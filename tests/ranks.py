@@ -1,0 +1,98 @@
+"""Real processes in one gloo group on loopback, shared by all tests: starting them costs more than the tests do."""
+
+import atexit
+import datetime
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import pytest
+
+_POOLS = {}
+
+
+def run_on_ranks(function, world_size, *args, timeout=240):
+    """Run the module-level `function(*args)` on every rank, and return the results in rank order.
+
+    The ranks look as if torchrun had started them, so a Trainer with `devices=world_size` joins their group.
+    """
+    if world_size not in _POOLS:
+        _POOLS[world_size] = _start(world_size)
+    pipes = [pipe for _, pipe in _POOLS[world_size]]
+    for pipe in pipes:
+        pipe.send((function, args))
+    results, deadline = {}, time.monotonic() + timeout
+    while waiting := [pipe for pipe in pipes if pipe not in results]:
+        ready = wait(waiting, max(0, deadline - time.monotonic()))
+        if not ready:
+            _stop(world_size)
+            pytest.fail(f"ranks {[pipes.index(pipe) for pipe in waiting]} hung")
+        for pipe in ready:
+            try:
+                error, results[pipe] = pipe.recv()
+            except EOFError:
+                error = "the process died"
+            if error:
+                _stop(world_size)
+                pytest.fail(f"rank {pipes.index(pipe)} failed:\n{error}", pytrace=False)
+    return [results[pipe] for pipe in pipes]
+
+
+def _start(world_size):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    context = multiprocessing.get_context("spawn")
+    pool = []
+    for rank in range(world_size):
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(rank, world_size, port, theirs), daemon=True)
+        process.start()
+        theirs.close()
+        pool.append((process, ours))
+    return pool
+
+
+def _stop(world_size):
+    for process, _ in _POOLS.pop(world_size):
+        process.kill()  # A rank that waits in a collective ignores SIGTERM.
+        process.join()
+
+
+@atexit.register
+def _stop_all():
+    for world_size in list(_POOLS):
+        _stop(world_size)
+
+
+def _serve(rank, world_size, port, pipe):
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        GROUP_RANK="0",
+        WORLD_SIZE=str(world_size),
+        LOCAL_WORLD_SIZE=str(world_size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        TORCHELASTIC_RUN_ID="tests",
+    )
+    import torch.distributed
+
+    from lit_layerstats import LayerStatsWarning
+
+    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=240))
+    while True:
+        try:
+            function, args = pipe.recv()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                warnings.simplefilter("error", LayerStatsWarning)
+                pipe.send((None, function(*args)))
+        except EOFError:
+            return
+        except BaseException:  # noqa: BLE001
+            pipe.send((traceback.format_exc(), None))
