@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
+from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
@@ -24,6 +25,8 @@ class Folder:
     def at(cls, path: str | os.PathLike[str]) -> "Folder":
         url = os.fspath(path)
         fs, root = url_to_fs(url)
+        while isinstance(fs, CachingFileSystem):  # A cache would go on serving a file that has been replaced.
+            fs = fs.fs
         return cls(root if isinstance(fs, LocalFileSystem) else url, fs, root)
 
     def child(self, name: str) -> "Folder":
@@ -47,6 +50,13 @@ class Folder:
         # Object stores list a folder's placeholder among its contents.
         inside = [entry for entry in listing if entry["name"].strip("/") != self.root.strip("/")]
         return _split({posixpath.basename(entry["name"].rstrip("/")): entry["type"] == "directory" for entry in inside})
+
+    @property
+    def identity(self) -> str:
+        """The same for every spelling of one folder, links included."""
+        if isinstance(self.fs, LocalFileSystem):
+            return os.path.realpath(self.root)
+        return str(self.fs.unstrip_protocol(self.root.rstrip("/")))
 
     def read(self, name: str) -> bytes:
         data: bytes = self.fs.cat_file(self._path(name))

@@ -6,6 +6,7 @@ An *attempt* is one fit that wrote to the folder: the first one, then each resum
 import json
 import re
 from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 
 FORMAT = 1
 FORMAT_KEY = b"lit_layerstats.format"
@@ -19,6 +20,14 @@ STATISTICS = (
 
 _MARKER = re.compile(r"attempt-(\d+)\.json")
 _PART = re.compile(r"part-(\d+)-(\d+)\.parquet")
+
+
+@dataclass(frozen=True)
+class Marker:
+    """Where an attempt began: from `first_step` on, it replaces the steps of the attempt that it continues."""
+
+    first_step: int = 0
+    parent: int | None = None
 
 
 class NewerFormatError(ValueError):
@@ -41,6 +50,10 @@ def part_name(attempt: int, index: int) -> str:
     return f"part-{attempt:04d}-{index:06d}.parquet"
 
 
+def kept_findings_name(attempt: int) -> str:
+    return f"findings-{attempt:04d}.jsonl"
+
+
 def parts_by_attempt(files: Iterable[str]) -> dict[int, list[str]]:
     """Every attempt that left a marker or a part among `files`, with its parts, all in the order of writing."""
     found: dict[int, list[tuple[int, str]]] = {}
@@ -52,16 +65,16 @@ def parts_by_attempt(files: Iterable[str]) -> dict[int, list[str]]:
     return {attempt: [name for _, name in sorted(found[attempt])] for attempt in sorted(found)}
 
 
-def encode_marker(first_step: int) -> bytes:
-    return json.dumps({"format": FORMAT, "first_step": first_step}).encode() + b"\n"
+def encode_marker(marker: Marker) -> bytes:
+    return json.dumps({"format": FORMAT, **asdict(marker)}).encode() + b"\n"
 
 
-def decode_marker(data: bytes, where: str) -> int | None:
-    """The attempt's first step, or None if the marker is damaged."""
+def decode_marker(data: bytes, where: str) -> Marker | None:
+    """None if the marker is damaged."""
     try:
-        marker = json.loads(data)
-        check_format(marker["format"], where)
-        return int(marker["first_step"])
+        fields = json.loads(data)
+        check_format(fields["format"], where)
+        return Marker(int(fields["first_step"]), None if fields["parent"] is None else int(fields["parent"]))
     except NewerFormatError:
         raise
     except (ValueError, KeyError, TypeError):

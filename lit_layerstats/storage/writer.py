@@ -31,13 +31,15 @@ class HistoryWriter:
     """Collects samples, and writes them as Parquet parts by time, by size and on `flush`.
 
     With `resume_step`, the first step that a resumed run will take, it continues the history in `path` and replaces
-    what that holds from this step on. Without, it starts a new one: in `path`, or in `path/run-2` and so on where `path`
-    holds a run already. A method that fails to write raises, and what it couldn't write waits for the next try.
+    what that holds from this step on. `resume_attempt` is the `attempt` that the checkpoint stored; None means the
+    latest. Without `resume_step` it starts a new history: in `path`, or in `path/run-2` and so on, with a warning,
+    where `path` holds a run already. A method that fails to write raises, and what is unwritten waits for the next try.
     """
 
-    def __init__(self, path: str, *, resume_step: int | None = None) -> None:
+    def __init__(self, path: str, *, resume_step: int | None = None, resume_attempt: int | None = None) -> None:
         self._folder = Folder.at(path)
         self._resume_step = resume_step
+        self._resume_attempt = resume_attempt
         self._attempt: int | None = None
         self._parts_written = 0
         self._blocks: deque[Block] = deque()
@@ -55,6 +57,11 @@ class HistoryWriter:
     def path(self) -> str:
         """The folder that is written to: absolute, or a URL."""
         return self._folder.url
+
+    @property
+    def attempt(self) -> int | None:
+        """Which of the folder's fits this is. A checkpoint stores it, so that a resume continues the right one."""
+        return self._resume_attempt if self._attempt is None else self._attempt
 
     def append(self, snapshot: "Snapshot") -> None:
         """Add a sample. Steps may come in any order, and a repeated one replaces the rows that it repeats."""
@@ -107,7 +114,7 @@ class HistoryWriter:
         for folder in itertools.chain([asked], (asked.child(f"run-{number}") for number in itertools.count(2))):
             names, _ = folder.entries()
             taken = files.FINDINGS in names or files.parts_by_attempt(names)
-            if not taken and folder.claim(files.marker_name(0), files.encode_marker(0)):
+            if not taken and folder.claim(files.marker_name(0), files.encode_marker(files.Marker())):
                 break
         self._folder, self._attempt = folder, 0
         with suppress(OSError):  # Only so that a healthy run shows an empty list; the first finding writes it again.
@@ -119,20 +126,27 @@ class HistoryWriter:
     def _continue_run(self, first_step: int) -> int:
         folder = self._folder
         names, _ = folder.entries()
-        attempt = max(files.parts_by_attempt(names), default=-1)
-        if files.marker_name(attempt) in names:  # Raises if a later release has written here.
-            files.decode_marker(folder.read(files.marker_name(attempt)), folder.url)
-        earlier, _ = decode_findings(folder.read(files.FINDINGS) if files.FINDINGS in names else b"")
-        replaced = [record for record in earlier if record["step"] >= first_step]
-        if replaced:
-            folder.write(f"findings-replaced-{attempt:04d}.jsonl", encode_findings(replaced))
+        attempts = files.parts_by_attempt(names)
+        latest = max(attempts, default=None)
+        parent = self._resume_attempt if self._resume_attempt in attempts else latest
+        inherited: list[Record] = []
+        if latest is not None and parent is not None:
+            if files.marker_name(latest) in names:  # Raises if a later release has written here.
+                files.decode_marker(folder.read(files.marker_name(latest)), folder.url)
+            # The latest attempt's findings are set aside whole: a later resume may continue that attempt after all.
+            if files.kept_findings_name(latest) not in names:
+                current = folder.read(files.FINDINGS) if files.FINDINGS in names else b""
+                folder.write(files.kept_findings_name(latest), current)
+            with suppress(FileNotFoundError):
+                earlier, _ = decode_findings(folder.read(files.kept_findings_name(parent)))
+                inherited = [record for record in earlier if record["step"] < first_step]
 
-        attempt += 1
-        while not folder.claim(files.marker_name(attempt), files.encode_marker(first_step)):
+        folder.write(files.FINDINGS, encode_findings(inherited))
+        attempt = 0 if latest is None else latest + 1
+        while not folder.claim(files.marker_name(attempt), files.encode_marker(files.Marker(first_step, parent))):
             attempt += 1
         self._attempt = attempt
-        self._findings[:0] = [record for record in earlier if record["step"] < first_step]
-        self._findings_changed = True
+        self._findings[:0] = inherited
         return attempt
 
 

@@ -1,0 +1,47 @@
+"""Snapshots and findings made by hand."""
+
+import numpy as np
+
+from lit_layerstats.health.finding import Finding
+from lit_layerstats.layout.types import Scope
+from lit_layerstats.metrics.snapshot import Snapshot, SourceStats
+from lit_layerstats.storage.writer import HistoryWriter
+
+SCOPES = (
+    Scope("model", "global", (0, 1)),
+    Scope("global_mlp", "global", (0, 1), component="mlp"),
+    Scope("layer_0", "layer", (0,), "layer", 0),
+    Scope("layer_1", "layer", (1,), "layer", 1),
+    Scope("layer_1/mlp/fc", "tensor", (1,), "layer", 1, "mlp"),
+)
+
+
+def stats(scopes=SCOPES, **values):
+    values = {"size": 4, "nonfinite_frac": 0, **values}
+    return SourceStats(scopes, {name: np.full(len(scopes), value, dtype=np.float64) for name, value in values.items()})
+
+
+def snapshot(step, rms=1.0):
+    return Snapshot(step, {"weight": stats(rms=rms)})
+
+
+def finding(step, **fields):
+    defaults = {"name": "nonfinite", "scope": "layer_1", "source": "act", "value": 0.5, "reference": 0.0}
+    return Finding(**{**defaults, "step": step, "message": f"Seen at {step}.", "advice": "Look.", **fields})
+
+
+def write(path, steps, rms=1.0, findings=(), **resume):
+    """One fit, in one part."""
+    writer = HistoryWriter(str(path), **resume)
+    for step in steps:
+        writer.append(snapshot(step, rms))
+    writer.add_findings([finding(step, value=rms) for step in findings])
+    writer.flush()
+    return writer
+
+
+def curve(history):
+    """step -> the `rms` of the `model` scope."""
+    rows = history[history.scope == "model"]
+    assert rows.step.is_unique
+    return dict(zip(rows.step, rows.rms, strict=True))
