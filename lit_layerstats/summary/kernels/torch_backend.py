@@ -15,26 +15,44 @@ from lit_layerstats.summary.table import WIDTH, ZERO_BELOW, Column, empty, move,
 
 BLOCK = 4096
 SLAB = 64 * BLOCK
-# Blocks merge once a span of them is done, so that their sums never pile up.
-SPAN = 64 * SLAB
-_TAILS_AT_ONCE = 256
+# Blocks merge once this many are done, so that their sums never pile up.
+_BLOCKS_PER_MERGE = 4096
+_MOST_ROWS = 256
 
 
 def run(work: Work) -> Tensor:
     home = table_device(work.device)
     table = empty(len(work.items), histograms=work.histograms, device=home)
-    parts: list[Tensor] = []
-    members: list[list[int]] = [[] for _ in work.items]
-    done = 0
-    for owners, sums in _sums(work, table):
-        summaries = torch_kernel.to_summaries(move(sums, home).double())
-        if len(owners) < len(summaries):
-            summaries = merge_groups(summaries, Groups([range(len(summaries))]))
-        parts.append(summaries)
-        for owner in owners:
-            members[owner].append(done)
-            done += 1
-    table[:, :WIDTH] = merge_groups(torch.cat(parts), Groups(members))
+    limits = _limits(work)
+    owners: list[int] = []
+    sums: list[Tensor] = []
+
+    def merge_blocks() -> None:
+        blocks = torch_kernel.to_summaries(move(torch.cat(sums, 1), home).double())
+        members: dict[int, list[int]] = defaultdict(list)
+        for block, owner in enumerate(owners):
+            members[owner].append(block)
+        rows = upload(list(members), home)
+        # Each item's summary so far is one more member of its group.
+        groups = Groups([[*group, len(blocks) + i] for i, group in enumerate(members.values())])
+        moments = table[:, :WIDTH]
+        moments.index_copy_(0, rows, merge_groups(torch.cat([blocks, moments.index_select(0, rows)]), groups))
+        owners.clear()
+        sums.clear()
+
+    for slab_owners, x in _slabs(work.items):
+        if len(owners) >= _BLOCKS_PER_MERGE:
+            merge_blocks()
+        limit, one_owner = limits[x.dtype], slab_owners[0] == slab_owners[-1]
+        quick = torch_kernel.quick_sums(x, limit) if one_owner and x.is_cpu else None
+        sums.append(torch_kernel.careful_sums(x, limit) if quick is None else quick)
+        owners += slab_owners
+        if work.histograms:
+            scale = None if work.scale is None else move(work.scale.to(x.dtype), work.device)
+            counts = move(torch_kernel.bucket_counts(x, scale), home)
+            counts = counts.sum(0, keepdim=True) if one_owner else counts
+            table[:, WIDTH:].index_add_(0, upload(slab_owners[: len(counts)], home), counts.double())
+    merge_blocks()
     # So far only finite elements were counted, since padding and masked elements pass as NaN.
     sizes = upload([item.values.numel() for item in work.items], home, torch.float64)
     for row, (values, mask, _) in enumerate(work.items):
@@ -45,40 +63,26 @@ def run(work: Work) -> Tensor:
     return table
 
 
-def _sums(work: Work, table: Tensor) -> Iterator[tuple[list[int], Tensor]]:
-    """Sums of blocks, with the one item that they all belong to or the item of each. Buckets go straight to `table`."""
-    limits = _limits(work)
-
-    def count_buckets(x: Tensor, owners: list[int]) -> None:
-        if work.histograms:
-            scale = None if work.scale is None else move(work.scale.to(x.dtype), work.device)
-            counts = move(torch_kernel.bucket_counts(x, scale), table.device)
-            counts = counts.sum(0, keepdim=True) if len(owners) == 1 else counts
-            table[:, WIDTH:].index_add_(0, upload(owners, table.device), counts.double())
-
-    tails: dict[tuple[int, bool], list[int]] = defaultdict(list)
-    for row, item in enumerate(work.items):
-        size = item.values.numel()
-        whole = size - size % BLOCK
-        for first in range(0, whole, SPAN):
-            sums = []
-            for start in range(first, min(first + SPAN, whole), SLAB):
-                x = _read(item, start, min(start + SLAB, whole)).view(-1, BLOCK)
-                sums.append(torch_kernel.careful_sums(x, limits[x.dtype]))
-                count_buckets(x, [row])
-            yield [row], torch.cat(sums, 1)
-        if whole < size:
-            tails[1 << (size - whole - 1).bit_length(), item.values.dtype == torch.float64].append(row)
-
+def _slabs(items: list[Item]) -> Iterator[tuple[list[int], Tensor]]:
+    """Matrices that hold every element once, with the item that each row belongs to, in ascending order."""
     # Small tensors, and the ends of large ones, share slabs with others of about their length.
-    for (width, _), rows in tails.items():
-        step = min(SLAB // width, _TAILS_AT_ONCE if work.histograms else SLAB)
-        for start in range(0, len(rows), step):
-            owners = rows[start : start + step]
-            ends = [_read_tail(work.items[row]) for row in owners]
-            x = pad_sequence([*ends, ends[0].new_empty(width)], batch_first=True, padding_value=math.nan)[:-1]
-            count_buckets(x, owners)
-            yield owners, torch_kernel.careful_sums(x, limits[x.dtype])
+    ends: dict[tuple[int, bool], list[tuple[int, int, int]]] = defaultdict(list)
+    for row, item in enumerate(items):
+        size = item.values.numel()
+        whole = size - size % BLOCK if size >= 4 * BLOCK else 0
+        for start in range(0, whole, SLAB):
+            x = _read(item, start, min(start + SLAB, whole)).view(-1, BLOCK)
+            yield [row] * len(x), x
+        for start in range(whole, size, BLOCK):
+            length = min(BLOCK, size - start)
+            ends[1 << (length - 1).bit_length(), item.values.itemsize == 8].append((row, start, start + length))
+    for (width, _), stretches in ends.items():
+        step = min(SLAB // width, _MOST_ROWS)
+        for first in range(0, len(stretches), step):
+            chosen = stretches[first : first + step]
+            rows = [_read(items[row], start, stop) for row, start, stop in chosen]
+            x = pad_sequence([*rows, rows[0].new_empty(width)], batch_first=True, padding_value=math.nan)[:-1]
+            yield [row for row, _, _ in chosen], x
 
 
 def _limits(work: Work) -> dict[torch.dtype, float | Tensor]:
@@ -89,11 +93,6 @@ def _limits(work: Work) -> dict[torch.dtype, float | Tensor]:
     nearest = limit.float()
     above = nearest.nextafter(torch.full_like(nearest, math.inf))
     return {torch.float64: limit, torch.float32: torch.where(nearest.double() < limit, above, nearest)}
-
-
-def _read_tail(item: Item) -> Tensor:
-    size = item.values.numel()
-    return _read(item, size - size % BLOCK, size)
 
 
 def _read(item: Item, start: int, stop: int) -> Tensor:
