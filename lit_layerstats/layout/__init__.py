@@ -1,0 +1,28 @@
+"""Which tensor is which layer and component, and the grammar of keys."""
+
+from lit_layerstats.layout.discovery import discover, discover_from_shapes
+from lit_layerstats.layout.inventory import Inventory, take_inventory
+from lit_layerstats.layout.keys import SOURCES, check_prefix, format_key, legal_name
+from lit_layerstats.layout.patterns import Components, Overrides, Patterns
+from lit_layerstats.layout.types import DETAILS, Detail, Layout, OutputInfo, Scope, TensorInfo, check_detail
+
+__all__ = [
+    "DETAILS",
+    "SOURCES",
+    "Components",
+    "Detail",
+    "Inventory",
+    "Layout",
+    "OutputInfo",
+    "Overrides",
+    "Patterns",
+    "Scope",
+    "TensorInfo",
+    "check_detail",
+    "check_prefix",
+    "discover",
+    "discover_from_shapes",
+    "format_key",
+    "legal_name",
+    "take_inventory",
+]

@@ -1,10 +1,26 @@
 """The values that say which tensor is which layer and component."""
 
+from collections import Counter
 from dataclasses import dataclass
+from itertools import groupby
+from math import prod
 from typing import Literal
+
+from tabulate import tabulate
 
 Detail = Literal["global", "layer", "tensor"]
 DETAILS: tuple[Detail, ...] = ("global", "layer", "tensor")
+NO_LAYERS = (
+    "FOUND NO HIDDEN LAYERS, so there are no `layer_*` or `global_*` keys; `model/*` still covers every parameter. "
+    "Say where the blocks are, as in layers=['net.block{}']"
+)
+
+
+def check_detail(detail: object) -> Detail:
+    for known in DETAILS:
+        if detail == known:
+            return known
+    raise ValueError(f"detail must be one of {', '.join(map(repr, DETAILS))}; got {detail!r}")
 
 
 @dataclass(frozen=True)
@@ -23,7 +39,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """One parameter. A tied parameter appears once, under its first path."""
+    """One parameter. A tied one appears once."""
 
     path: str
     shape: tuple[int, ...] | None
@@ -37,6 +53,10 @@ class TensorInfo:
     component: str | None = None
     is_bias: bool = False
     aliases: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return 0 if self.shape is None else prod(self.shape)
 
 
 @dataclass(frozen=True)
@@ -52,7 +72,7 @@ class OutputInfo:
     """None for the layer itself."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Layout:
     """Where every parameter of a model belongs. Everything is in model order, and the same on every rank."""
 
@@ -62,3 +82,32 @@ class Layout:
     outputs: tuple[OutputInfo, ...]
     output_scopes: tuple[Scope, ...]
     """`global_global` (the layers' outputs), each layer, each sublayer."""
+
+    @property
+    def has_layers(self) -> bool:
+        return any(tensor.layer is not None for tensor in self.tensors)
+
+    def __str__(self) -> str:
+        """A table with a row for each outer scope, and for each run of layers that are alike."""
+        members: dict[str, list[TensorInfo]] = {scope.name: [] for scope in self.scopes if scope.detail == "layer"}
+        for tensor in self.tensors:
+            members.setdefault(tensor.parent, []).append(tensor)
+        paths = {output.scope: output.path for output in self.outputs}
+
+        def form(name: str) -> tuple[str, int, str]:
+            counts = Counter(tensor.component for tensor in members[name] if tensor.component)
+            parts = ", ".join(f"{component} {count}" for component, count in sorted(counts.items()))
+            return members[name][0].stack or name, sum(t.size for t in members[name]), parts or str(len(members[name]))
+
+        rows = []
+        for (_, size, parts), group in groupby(members, form):
+            first, *others = group
+            modules = list(dict.fromkeys(tensor.path.rpartition(".")[0] or tensor.path for tensor in members[first]))
+            where = paths.get(first) or ", ".join(modules[:2]) + (", ..." if len(modules) > 2 else "")
+            if others:
+                rows.append((f"{first} to {others[-1]}", f"{where}, ...", f"{size:,} each", parts))
+            else:
+                rows.append((first, where, f"{size:,}", parts))
+        return tabulate(rows, ("scope", "modules", "parameters", "tensors"), disable_numparse=True)
+
+    __repr__ = __str__

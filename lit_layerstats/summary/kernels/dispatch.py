@@ -13,7 +13,7 @@ from lit_layerstats.summary.kernels import torch_backend
 from lit_layerstats.summary.kernels.work import Work
 
 VARIABLE = "LIT_LAYERSTATS_BACKEND"
-_FUSED: dict[str, str] = {}
+_FUSED = {"cpu": "numba", "cuda": "triton"}
 _INSTALL = {"numba": "run `pip install numba`", "triton": "it comes with CUDA builds of torch on Linux"}
 
 # A fused back end's function once it has loaded; None once it is known to be missing or broken.

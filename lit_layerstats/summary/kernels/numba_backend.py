@@ -16,7 +16,7 @@ from torch import Tensor
 from lit_layerstats.summary.buckets import BUCKETS
 from lit_layerstats.summary.kernels import numba_kernel
 from lit_layerstats.summary.kernels.addresses import Field, address_table
-from lit_layerstats.summary.kernels.work import Work, zero_limits
+from lit_layerstats.summary.kernels.work import Work
 from lit_layerstats.summary.table import WIDTH
 
 # Waking a thread costs about as much as reading a good part of this many elements.
@@ -50,7 +50,7 @@ def run(work: Work) -> Tensor:
 
         _share(task, threads)
 
-    launch(numba_kernel.summarize_chunks, parts, *zero_limits(scale))
+    launch(numba_kernel.summarize_chunks, parts, *map(float, work.zero_limits().values()))
     numba_kernel.merge_chunks(jobs.ctypes.data, len(table), parts.ctypes.data, table.ctypes.data, table.shape[1])
     if work.histograms:
         launch(numba_kernel.count_buckets, table, scale)

@@ -129,7 +129,9 @@ def summarize_chunks(jobs, chunks, counter, scratch, parts, limit, single_limit)
                 in_range = 1e-20 < s4 < math.inf and s1 * s1 < 0.5 * n * s2
                 unit, accurate = 1 / factor, abs_sum < math.inf and (low == high or in_range)
             if not accurate:
-                n, pivot, sums = _scan_carefully(address, job[DTYPE] == FLOAT64, size, limit, ahead, scratch + 16 * BLOCK)
+                n, pivot, sums = _scan_carefully(
+                    address, job[DTYPE] == FLOAT64, size, limit, ahead, scratch + 16 * BLOCK
+                )
                 unit = 1.0
             _absorb_sums(row, size, n, sums, pivot, unit)
             if not accurate and job[DTYPE] != FLOAT64:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lit_layerstats.summary.kernels import torch_kernel
-from lit_layerstats.summary.kernels.work import Item, Work, zero_limits
+from lit_layerstats.summary.kernels.work import Item, Work
 from lit_layerstats.summary.merging import Groups, merge_groups
-from lit_layerstats.summary.table import WIDTH, ZERO_BELOW, Column, empty, move, table_device, upload
+from lit_layerstats.summary.table import WIDTH, Column, empty, move, table_device, upload
 
 BLOCK = 4096
 SLAB = 64 * BLOCK
@@ -23,7 +23,7 @@ _MOST_ROWS = 256
 def run(work: Work) -> Tensor:
     home = table_device(work.device)
     table = empty(len(work.items), histograms=work.histograms, device=home)
-    limits = _limits(work)
+    limits = work.zero_limits()
     owners: list[int] = []
     sums: list[Tensor] = []
 
@@ -83,16 +83,6 @@ def _slabs(items: list[Item]) -> Iterator[tuple[list[int], Tensor]]:
             rows = [_read(items[row], start, stop) for row, start, stop in chosen]
             x = pad_sequence([*rows, rows[0].new_empty(width)], batch_first=True, padding_value=math.nan)[:-1]
             yield [row for row, _, _ in chosen], x
-
-
-def _limits(work: Work) -> dict[torch.dtype, float | Tensor]:
-    if work.scale is None or work.scale.is_cpu:
-        double, single = zero_limits(1.0 if work.scale is None else work.scale.numpy().item())
-        return {torch.float64: double, torch.float32: single}
-    limit = ZERO_BELOW / work.scale.abs()
-    nearest = limit.float()
-    above = nearest.nextafter(torch.full_like(nearest, math.inf))
-    return {torch.float64: limit, torch.float32: torch.where(nearest.double() < limit, above, nearest)}
 
 
 def _read(item: Item, start: int, stop: int) -> Tensor:

@@ -1,0 +1,128 @@
+"""From a model, or from parameter names and shapes alone, to a layout."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+
+from lit_layerstats.layout import words
+from lit_layerstats.layout.blocks import Stack, stack_names
+from lit_layerstats.layout.components import component_of, sublayers
+from lit_layerstats.layout.inventory import Inventory, Shape
+from lit_layerstats.layout.keys import UniqueNames, legal_name
+from lit_layerstats.layout.outer import outer_scopes
+from lit_layerstats.layout.overrides import stacks_from_components, stacks_from_layers
+from lit_layerstats.layout.patterns import Overrides, find_matches
+from lit_layerstats.layout.scopes import output_scopes, parameter_scopes
+from lit_layerstats.layout.stacks import find_stacks
+from lit_layerstats.layout.tree import Leaf, build_tree
+from lit_layerstats.layout.types import Layout, OutputInfo, TensorInfo
+
+_ROLE_SUFFIX = re.compile(r"\.(weight|bias)$")
+
+
+def discover(inventory: Inventory, overrides: Overrides) -> Layout:
+    shapes = _without_excluded(inventory.shapes(), overrides)
+    first_paths: dict[int, str] = {}
+    for path in shapes:
+        module = path.rpartition(".")[0]
+        first_paths.setdefault(id(inventory.bare_modules[module]), module)
+    # A module that is listed twice is one layer. Two modules that only share weights are two.
+    once = {
+        path: shape
+        for path, shape in shapes.items()
+        if first_paths[id(inventory.bare_modules[module := path.rpartition(".")[0]])] == module
+    }
+    identities = {path: id(inventory.parameters[path]) for path in shapes}
+    return _lay_out(
+        once, identities, {path: type(module) for path, module in inventory.bare_modules.items()}, overrides
+    )
+
+
+def discover_from_shapes(
+    shapes: Mapping[str, Shape], overrides: Overrides, aliases: Mapping[str, str] | None = None
+) -> Layout:
+    """`aliases` maps each further name of a tied tensor to its first."""
+    kept = _without_excluded(shapes, overrides)
+    return _lay_out(kept, {path: (aliases or {}).get(path, path) for path in kept}, {}, overrides)
+
+
+def _without_excluded(shapes: Mapping[str, Shape], overrides: Overrides) -> dict[str, Shape]:
+    matches = (find_matches("exclude", pattern, shapes, with_contents=True) for pattern in overrides.exclude)
+    excluded = {match.string for found in matches for match in found}
+    return {path: shape for path, shape in shapes.items() if path not in excluded}
+
+
+def _lay_out(
+    shapes: Mapping[str, Shape], identities: Mapping[str, Hashable], kinds: Mapping[str, type], overrides: Overrides
+) -> Layout:
+    root = build_tree(shapes, kinds)
+    given = stacks_from_layers(root, overrides.layers) if overrides.layers else None
+    if overrides.components:
+        stacks, components = stacks_from_components(root, overrides.components, given)
+    else:
+        stacks = find_stacks(root) if given is None else given
+        blocks = (block for stack in stacks for block in stack.blocks)
+        components = {leaf: component_of(leaf, name, block) for block in blocks for leaf, name in block.members}
+    outer = outer_scopes(root, stacks, components, in_order=bool(kinds) or list(shapes) != sorted(shapes))
+    names = stack_names(stacks)
+    places = {
+        leaf: (stack_name, block.index, name if overrides.components else _ROLE_SUFFIX.sub("", name))
+        for stack_name, stack in zip(names, stacks, strict=True)
+        for block in stack.blocks
+        for leaf, name in block.members
+    }
+
+    paths: dict[Hashable, list[str]] = defaultdict(list)
+    for path, identity in identities.items():
+        paths[identity].append(path)
+    leaves = {leaf.path: leaf for leaf in root.leaves}
+    chosen = {_preferred([leaves[path] for path in tied if path in leaves], outer): tied for tied in paths.values()}
+    outer_names = _outer_names({leaf: outer[leaf] for leaf in chosen if leaf in outer})
+
+    unique, tensors = UniqueNames(), []
+    for leaf, tied in chosen.items():
+        if leaf in places:
+            stack, layer, name = places[leaf]
+            parent, component = f"{stack}_{layer}", legal_name(components[leaf])
+            scope, where = f"{parent}/{component}/{legal_name(name)}", (stack, layer, component)
+        else:
+            parent = outer[leaf]
+            scope, where = f"{parent}/{legal_name(outer_names[leaf])}", (None, None, None)  # type: ignore[assignment]
+        aliases = tuple(path for path in tied if path != leaf.path)
+        tensors.append(
+            TensorInfo(leaf.path, leaf.shape, unique.claim(scope), parent, *where, words.is_bias(leaf.name), aliases)
+        )
+    outputs = _outputs(dict(zip(names, stacks, strict=True)), components)
+    return Layout(tuple(tensors), parameter_scopes(tensors), outputs, output_scopes(outputs))
+
+
+def _preferred(tied: list[Leaf], outer: Mapping[Leaf, str]) -> Leaf:
+    """A tied head counts as the embedding, and a layer's tensor as the layer's, whichever is defined first."""
+    return min(tied, key=lambda leaf: {"embedding": 0, None: 1}.get(outer.get(leaf), 2))
+
+
+def _outer_names(scopes: Mapping[Leaf, str]) -> dict[Leaf, str]:
+    """Each path, less the modules that its whole scope lies in."""
+    parts = {leaf: _ROLE_SUFFIX.sub("", leaf.path).split(".") for leaf in scopes}
+    shared = {
+        scope: len(os.path.commonprefix([parts[leaf][:-1] for leaf in scopes if scopes[leaf] == scope]))
+        for scope in set(scopes.values())
+    }
+    return {leaf: ".".join(parts[leaf][shared[scope] :]) for leaf, scope in scopes.items()}
+
+
+def _outputs(stacks: Mapping[str, Stack], components: dict[Leaf, str]) -> tuple[OutputInfo, ...]:
+    unique, outputs = UniqueNames(), []
+    for name, stack in stacks.items():
+        for block in stack.blocks:
+            if block.output is None:
+                continue
+            layer = f"{name}_{block.index}"
+            outputs.append(OutputInfo(block.output.path, layer, name, block.index))
+            for role, node in sublayers(block, components):
+                component = legal_name(role)
+                outputs.append(
+                    OutputInfo(node.path, unique.claim(f"{layer}/{component}"), name, block.index, component)
+                )
+    return tuple(outputs)

@@ -1,0 +1,46 @@
+"""The grammar of keys: `{prefix}{scope}/{source}/{statistic}`, legal as they stand in every logger."""
+
+import re
+
+SOURCES = ("weight", "grad", "update", "act", "act_grad", "optim")
+
+_ILLEGAL = re.compile(r"[^a-zA-Z0-9_.-]")
+_PREFIX = re.compile(r"([^/.][^/]*/)*([^/.][^/]*)?")
+# MLflow refuses keys of over 250 characters.
+_LONGEST_NAME = 120
+_LONGEST_PREFIX = 50
+
+
+def format_key(prefix: str, scope: str, source: str, statistic: str) -> str:
+    return f"{prefix}{scope}/{statistic}" if source == "weight" else f"{prefix}{scope}/{source}/{statistic}"
+
+
+def legal_name(name: str) -> str:
+    """`name` as one part of a key. It never equals a source, which would make two keys alike."""
+    legal = _ILLEGAL.sub("_", name)[-_LONGEST_NAME:]
+    return f"{legal}_" if legal in SOURCES or not legal.strip(".") else legal
+
+
+class UniqueNames:
+    """Hands out each name once: a repeat gets `_2`, then `_3`."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, int] = {}
+
+    def claim(self, name: str) -> str:
+        unique = name
+        while unique in self._counts:
+            self._counts[name] += 1
+            unique = f"{name}_{self._counts[name]}"
+        self._counts[unique] = 1
+        return unique
+
+
+def check_prefix(prefix: object) -> str:
+    legal = isinstance(prefix, str) and len(prefix) <= _LONGEST_PREFIX and not _ILLEGAL.search(prefix.replace("/", ""))
+    if not (isinstance(prefix, str) and legal and _PREFIX.fullmatch(prefix)):
+        raise ValueError(
+            f"prefix must be a string such as 'stats/', of at most {_LONGEST_PREFIX} letters, digits, '_', '-', '.' "
+            f"and single inner '/', since some loggers refuse other keys; got {prefix!r}"
+        )
+    return prefix

@@ -1,0 +1,46 @@
+"""Which tensors each scope pools."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from lit_layerstats.layout.components import COMPONENTS
+from lit_layerstats.layout.types import OutputInfo, Scope, TensorInfo
+
+_AFTER_THE_LAYERS = ("final_norm", "head", "other")
+
+
+def parameter_scopes(tensors: Sequence[TensorInfo]) -> tuple[Scope, ...]:
+    by_component: dict[str, list[int]] = {component: [] for component in COMPONENTS}
+    by_parent: dict[str, list[int]] = defaultdict(list)
+    weights = []
+    for row, tensor in enumerate(tensors):
+        if tensor.component is not None:
+            by_component.setdefault(tensor.component, []).append(row)
+        if tensor.component != "bias":
+            by_parent[tensor.parent].append(row)
+            if tensor.component is not None:
+                weights.append(row)
+    stacks = list(dict.fromkeys(tensor.stack for tensor in tensors))
+
+    def depth(parent: str) -> tuple[int, int, int]:
+        first = tensors[by_parent[parent][0]]
+        if first.layer is not None:
+            return 1, stacks.index(first.stack), first.layer
+        return (0, 0, 0) if parent == "embedding" else (2, _AFTER_THE_LAYERS.index(parent), 0)
+
+    scopes = [Scope("model", "global", tuple(range(len(tensors)))), Scope("global_global", "global", tuple(weights))]
+    scopes += [Scope(f"global_{name}", "global", tuple(rows), component=name) for name, rows in by_component.items()]
+    for parent in sorted(by_parent, key=depth):
+        first = tensors[by_parent[parent][0]]
+        scopes.append(Scope(parent, "layer", tuple(by_parent[parent]), first.stack, first.layer))
+    scopes += [Scope(t.scope, "tensor", (row,), t.stack, t.layer, t.component) for row, t in enumerate(tensors)]
+    return tuple(scope for scope in scopes if scope.members)
+
+
+def output_scopes(outputs: Sequence[OutputInfo]) -> tuple[Scope, ...]:
+    layers = tuple(row for row, output in enumerate(outputs) if output.component is None)
+    own = (
+        Scope(o.scope, "layer" if o.component is None else "tensor", (row,), o.stack, o.layer, o.component)
+        for row, o in enumerate(outputs)
+    )
+    return (Scope("global_global", "global", layers), *own) if layers else ()

@@ -1,0 +1,168 @@
+"""Finds a model's stacks of repeated blocks: the outermost containers with numbered children that own parameters."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+from lit_layerstats.layout import words
+from lit_layerstats.layout.blocks import Stack, block_of, joined_block
+from lit_layerstats.layout.flat import flat_stack, recurrent_stack
+from lit_layerstats.layout.tree import Node
+
+_NUMBERED = re.compile(r"(.*?)_?(\d+)")
+_OUTSIDE = words.EMBEDDING | words.HEAD | words.POOLER | words.ADAPTER
+# Beside stacks of real blocks, a chain of single operations counts only with this share of the parameters.
+_MAJOR_SHARE = 0.2
+
+_Found = tuple[Stack, bool]
+"""A stack, and whether it is only a chain of single operations."""
+
+
+def find_stacks(root: Node) -> list[Stack]:
+    for skip_outside in (True, False):  # A network may be called `classifier`, or stand inside an `embedder`.
+        found = list(_search(root, skip_outside))
+        has_blocks = not all(is_chain for _, is_chain in found)
+        stacks = [stack for stack, is_chain in found if not (is_chain and has_blocks and _is_minor(stack, root))]
+        if stacks and (not skip_outside or has_blocks or not all(_is_minor(stack, root) for stack in stacks)):
+            return stacks
+    return stacks
+
+
+def _is_minor(stack: Stack, root: Node) -> bool:
+    return sum(node.size for block in stack.blocks for node in block.nodes) < _MAJOR_SHARE * root.size
+
+
+def _search(node: Node, skip_outside: bool) -> Iterator[_Found]:
+    if skip_outside and _stands_outside(node):
+        return
+    if stack := recurrent_stack(node):
+        yield stack, False
+        return
+    taken: set[Node] = set()
+    found: list[_Found] = []
+    for stack in (*_parallel_lists(node), *_numbered_blocks(node)):
+        found.append((stack, False))
+        taken |= {above for block in stack.blocks for part in block.nodes for above in part.lineage()}
+    for child in node.children.values():
+        if child not in taken:
+            found += _search(child, skip_outside)
+    if not found and (stack := flat_stack(node, _numbered(node))):
+        found.append((stack, not _is_list(node) or len(stack.blocks) < 2))
+    yield from found
+
+
+def _stands_outside(node: Node) -> bool:
+    """An embedding or a head may be a list too. One that holds real blocks is a network in its own right."""
+    return words.says(node.name, _OUTSIDE) and not _holds_blocks(node)
+
+
+def _holds_blocks(node: Node) -> bool:
+    return (_is_list(node) and _is_list_of_blocks(node) and not words.says(node.name, _OUTSIDE)) or any(
+        _holds_blocks(child) for child in node.children.values()
+    )
+
+
+def _numbered(node: Node) -> dict[str, list[tuple[int, Node]]]:
+    """Its numbered children by what stands before the number: nothing in a list, `block` for `block1`."""
+    groups = defaultdict(list)
+    for name, child in node.children.items():
+        if match := _NUMBERED.fullmatch(name):
+            groups[match[1]].append((int(match[2]), child))
+    return {stem: sorted(group, key=lambda entry: entry[0]) for stem, group in groups.items()}
+
+
+def _items(node: Node) -> list[tuple[int, Node]]:
+    return _numbered(node).get("", [])
+
+
+def _is_list(node: Node) -> bool:
+    """Whether its class or name says that it is a list of layers, so that they need not look alike."""
+    return node.is_a(nn.ModuleList, nn.ModuleDict) or not words.LAYERS.isdisjoint(words.words(node.name)[-1:])
+
+
+def _numbered_blocks(node: Node) -> Iterator[Stack]:
+    for stem, group in _numbered(node).items():
+        is_list = _is_list(node) if not stem else stem in words.LAYERS
+        items = [(number, item) for number, item in group if not item.is_single and not item.is_norm]
+        if not any(item.matrices for _, item in items) or (stem and (len(items) < 2 or words.says(stem, _OUTSIDE))):
+            continue
+        stages = [_blocks_of_stage(item) for _, item in items]
+        pairs = list(zip(items, stages, strict=True))
+        if any(stages):  # What stands between stages only changes the resolution.
+            blocks = [b for (_, item), stage in pairs for b in stage or [item] if stage or len(item.matrices) > 1]
+        else:
+            blocks = [item for _, item in items]
+        if not (is_list and node.kind is not nn.Sequential and not any(stages)):
+            staged = {block for stage in stages for block in stage}
+            blocks = _without_odd_ends(blocks, staged) or (blocks if is_list else [])
+        if not blocks:
+            continue
+        keeps_numbers = blocks == [item for _, item in group] and (bool(stem) or not node.is_a(nn.Sequential))
+        numbers = [number for number, _ in group] if keeps_numbers else range(len(blocks))
+        path = ".".join(filter(None, (node.path, stem)))
+        yield Stack(path, tuple(block_of(number, block) for number, block in zip(numbers, blocks, strict=True)))
+
+
+def _without_odd_ends(blocks: list[Node], staged: set[Node]) -> list[Node]:
+    """Drops a stem before the repeated blocks and a head after them."""
+    counts = Counter(map(_form, blocks))
+
+    def repeats(block: Node) -> bool:
+        return block in staged or counts[_form(block)] > 1 or any(b is not block and _alike(b, block) for b in blocks)
+
+    first = next((i for i, block in enumerate(blocks) if repeats(block)), len(blocks))
+    last = next((i for i in reversed(range(len(blocks))) if repeats(blocks[i])), -1)
+    return blocks[first : last + 1]
+
+
+def _form(node: Node) -> frozenset[str]:
+    return frozenset(node.inside(leaf.path).replace("base_layer.", "") for leaf in node.matrices)
+
+
+def _alike(a: Node, b: Node) -> bool:
+    return 2 * len(_form(a) & _form(b)) >= len(_form(a) | _form(b))
+
+
+def _is_list_of_blocks(node: Node) -> bool:
+    items = [item for _, item in _items(node)]
+    return (
+        bool(items)
+        and not words.says(node.name, words.SIDE_BY_SIDE)
+        and all(len(item.matrices) > 1 and not item.is_single and _alike(item, items[0]) for item in items)
+    )
+
+
+def _blocks_of_stage(node: Node) -> list[Node]:
+    """The blocks of a child that only groups them. A block may hold lists too: of sublayers, experts or heads."""
+    if _is_list_of_blocks(node):
+        lists = [node]
+    else:
+        lists = [child for child in node.children.values() if _is_list_of_blocks(child)]
+        others = (child for child in node.children.values() if child not in lists and not child.is_norm)
+        if any(words.role_of_name(child.name) in ("attention", "mlp", "ssm") for child in others):
+            return []
+    return [item for inner in lists if words.role_of_name(inner.name) != "mlp" for _, item in _items(inner)]
+
+
+def _parallel_lists(node: Node) -> Iterator[Stack]:
+    """`attentions`, `norms` and `ffns`, all of one length, make one stack."""
+    by_length: dict[int, list[Node]] = defaultdict(list)
+    for child in node.children.values():
+        if (items := _items(child)) and not child.is_a(nn.Sequential) and not words.says(child.name, _OUTSIDE):
+            by_length[len(items)].append(child)
+    for lists in by_length.values():
+        norms = [inner for inner in lists if all(item.is_norm for _, item in _items(inner))]
+        main = [inner for inner in lists if inner not in norms]
+        roles = {words.role_of_name(inner.name) for inner in main}
+        if main and ((len(main) == 1 and norms) or (len(roles) > 1 and None not in roles)):
+            yield _zipped(node, lists)
+
+
+def _zipped(parent: Node, lists: Sequence[Node]) -> Stack:
+    blocks = []
+    for row in zip(*map(_items, lists), strict=True):
+        parts = [(inner.name, item) for inner, (_, item) in zip(lists, row, strict=True)]
+        blocks.append(joined_block(row[0][0], parts, parts[-1][1]))
+    return Stack(parent.path, tuple(blocks))

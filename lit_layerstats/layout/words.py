@@ -1,0 +1,58 @@
+"""What names say. Only whole words count: `gate_proj` is no router, and `normal_init` no norm."""
+
+import re
+from functools import lru_cache
+
+
+def _set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ROLES = {
+    "attention": _set("attention attentions attn attns att attend mha gqa mqa mhsa msa sa crossattention xattn"),
+    "mlp": _set("mlp mlps ffn ffns ff ffw ffwd feedforward moe expert experts intermediate swiglu geglu"),
+    "ssm": _set("ssm mamba ssd"),
+    "recurrent": _set("rnn rnns lstm lstms gru grus lru recurrent"),
+    "conv": _set("conv convs convolution"),
+}
+ADAPTER = _set("lora adapter adapters ia lokr hada vera oft boft")
+NORM = _set("norm norms ln lns bn bns gn layernorm rmsnorm batchnorm groupnorm layrnorm normalization")
+ROUTER = _set("router routing gating")
+QKV = _set("q k v qk kv qkv wq wk wv wqkv query key value queries keys values")
+PROJECTION = _set("o wo out proj projection")
+EMBEDDING = _set("embed embeds embedding embeddings embedder emb embs wte wpe stem patch patchify pos positional")
+HEAD = _set("head heads classifier classification pred predictions predictor logits readout unembed unembedding")
+POOLER = _set("pooler projector")
+LAYERS = _set("layers layer blocks block h stages resblocks")
+SIDE_BY_SIDE = _set("experts expert heads branches")
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_COMPOUND = re.compile(r"feed_?forward", re.IGNORECASE)
+_CLASS_SUFFIXES = _set("block layer module mixer network net")
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
+    """`self_attn`, `SelfAttn` and `self.attn2` all give `self`, `attn`."""
+    return tuple(word.lower() for word in _WORD.findall(_COMPOUND.sub("Feedforward", name).replace("MoE", "Moe")))
+
+
+def says(name: str, vocabulary: frozenset[str]) -> bool:
+    return not vocabulary.isdisjoint(words(name))
+
+
+@lru_cache(maxsize=4096)
+def role_of_name(name: str) -> str | None:
+    return next((role for word in words(name) for role in ROLES if word in ROLES[role]), None)
+
+
+def role_of_class(name: str) -> str | None:
+    """Only its last word counts, since the first ones name the model: `Qwen2MoeAttention`, `ConvBertOutput`."""
+    meaningful = [word for word in words(name) if word not in _CLASS_SUFFIXES]
+    return role_of_name(meaningful[-1]) if meaningful else None
+
+
+def is_bias(name: str) -> bool:
+    """`bias`, `in_proj_bias` and `bias_ih_l0`, but not `relative_position_bias_table`."""
+    found = words(name)
+    return bool(found) and "bias" in (found[0], found[-1])
