@@ -1,9 +1,9 @@
 """From a model, or from parameter names and shapes alone, to a layout."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from itertools import takewhile
 
 from lit_layerstats.layout import words
 from lit_layerstats.layout.blocks import Stack, stack_names
@@ -106,10 +106,14 @@ def _outer_names(scopes: Mapping[Leaf, str]) -> dict[Leaf, str]:
     """Each path, less the modules that its whole scope lies in."""
     parts = {leaf: _ROLE_SUFFIX.sub("", leaf.path).split(".") for leaf in scopes}
     shared = {
-        scope: len(os.path.commonprefix([parts[leaf][:-1] for leaf in scopes if scopes[leaf] == scope]))
+        scope: _shared_length([parts[leaf][:-1] for leaf in scopes if scopes[leaf] == scope])
         for scope in set(scopes.values())
     }
     return {leaf: ".".join(parts[leaf][shared[scope] :]) for leaf, scope in scopes.items()}
+
+
+def _shared_length(paths: list[list[str]]) -> int:
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*paths, strict=False))))
 
 
 def _outputs(stacks: Mapping[str, Stack], components: dict[Leaf, str]) -> tuple[OutputInfo, ...]:

@@ -1,6 +1,7 @@
 """Models as people write them by hand, the three overrides, and the grammar of keys."""
 
 import re
+from itertools import pairwise
 
 import pytest
 import torch
@@ -26,9 +27,7 @@ def blocks(count=2):
 
 
 def mlp(*widths, norm=False):
-    layers = [
-        [nn.Linear(a, b), *[nn.BatchNorm1d(b)] * norm, nn.ReLU()] for a, b in zip(widths, widths[1:], strict=False)
-    ]
+    layers = [[nn.Linear(a, b), *[nn.BatchNorm1d(b)] * norm, nn.ReLU()] for a, b in pairwise(widths)]
     return nn.Sequential(*[module for layer in layers for module in layer][: -1 - norm])
 
 

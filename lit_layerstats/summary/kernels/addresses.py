@@ -19,6 +19,7 @@ class Field(IntEnum):
     MINUS = 4  # 0 for none
     MASK = 5  # 0 for none
     RUN = 6  # How many values each element of the mask stands for
+    ROW = 7  # Of the result, where that is not the address table's own
 
 
 def address_table(items: Sequence[Item], chunk: int) -> NDArray[np.int64]:
@@ -35,5 +36,5 @@ def address_table(items: Sequence[Item], chunk: int) -> NDArray[np.int64]:
         if minus is not None:
             table[row, Field.MINUS] = minus.data_ptr()
         if mask is not None:
-            table[row, Field.MASK :] = mask.data_ptr(), values.numel() // mask.numel()
+            table[row, Field.MASK : Field.ROW] = mask.data_ptr(), values.numel() // mask.numel()
     return table

@@ -113,7 +113,10 @@ def _locate(jobs, chunk, row):
 @kernel
 def summarize_chunks(jobs, chunks, counter, scratch, parts, limit, single_limit):
     index = np.int64(0)
-    while (chunk := add_to(counter, 1)) < chunks:
+    while True:
+        chunk = add_to(counter, 1)
+        if chunk >= chunks:
+            return
         index, job, first, stop = _locate(jobs, chunk, index)
         row = pointer(parts + 8 * WIDTH * chunk, np.float64)
         _clear(row)
@@ -176,7 +179,10 @@ def count_buckets(jobs, chunks, counter, scratch, table, scale):
     # Four sets of counts, taken in turn, so that a run of equal values doesn't wait on one place in memory.
     buckets, counts = pointer(scratch + 16 * BLOCK, np.uint16), pointer(scratch + 24 * BLOCK, np.int32)
     index = np.int64(0)
-    while (chunk := add_to(counter, 1)) < chunks:
+    while True:
+        chunk = add_to(counter, 1)
+        if chunk >= chunks:
+            return
         index, job, first, stop = _locate(jobs, chunk, index)
         for start in range(first, stop, BLOCK):
             address, n, _ = read_block(job, start, stop, scratch)

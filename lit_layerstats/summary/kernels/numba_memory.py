@@ -11,7 +11,7 @@ from lit_layerstats.summary.kernels.addresses import Field
 
 BLOCK = 2048
 FIELDS = len(Field)
-FIRST_CHUNK, SIZE, DTYPE, VALUES, MINUS, MASK, RUN = map(int, Field)
+FIRST_CHUNK, SIZE, DTYPE, VALUES, MINUS, MASK, RUN, _ = map(int, Field)
 FLOAT32, BFLOAT16, FLOAT16, FLOAT64 = range(4)
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
@@ -109,8 +109,8 @@ def _gather_kept(job, start, n, source, out):
 def read_block(job, start, stop, scratch):
     """The address and count of a block's kept values, and the address of the tensor's next block.
 
-    The values are float64 for a float64 tensor, else float32. `scratch` is the address of room for `2 * BLOCK` float64 values.
-    Plain data is not copied there.
+    The values are float64 for a float64 tensor, else float32. `scratch` is the address of room for `2 * BLOCK`
+    float64 values. Plain data is not copied there.
     """
     dtype, n = job[DTYPE], BLOCK if start + BLOCK < stop else stop - start
     kept = _count_kept(job, start, n) if job[MASK] else n
