@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lit_layerstats.batches.containers import Key, fields_of, find_holders
 
+IGNORE_INDEX = -100
 # Additive masks block with -inf, the type's minimum or -10000 (-9984 in bfloat16); smaller values are biases.
 _BLOCKED = -9000.0
 
@@ -28,6 +29,18 @@ def find_padding_mask(batch: object, mask_key: Key | None = None) -> Tensor | No
     if real is not None and ids is not None and ids.ndim == 2 and real.shape == (1, ids.shape[1]):
         return real.expand(ids.shape)
     return real
+
+
+def find_decoder_mask(batch: object) -> Tensor | None:
+    """The same for the decoder of an encoder-decoder model: from its own mask, or else from the labels."""
+    mask = find_padding_mask(batch, "decoder_attention_mask")
+    if mask is not None or len(holders := find_holders(batch, ("labels",))) != 1:
+        return mask
+    labels = fields_of(holders[0])["labels"]
+    if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():
+        return None
+    # An ignored label with a target after it is a prompt, not padding.
+    return (labels != IGNORE_INDEX).flip(1).cumsum(1).flip(1) > 0
 
 
 def real_tokens(mask: Tensor | None, sequence_ids: Tensor | None) -> Tensor | None:

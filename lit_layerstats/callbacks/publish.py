@@ -3,7 +3,7 @@
 import torch
 from lightning.pytorch import Trainer
 
-from lit_layerstats.callbacks.guard import Guard
+from lit_layerstats._guard import Guard
 
 
 class Publisher:

@@ -2,8 +2,13 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
+
+from lit_layerstats.sources.deepspeed import DeepSpeedTraining
+from lit_layerstats.sources.model_view import ModelView
+from lit_layerstats.sources.training import Ranks, Training
 
 
 def current_step(trainer: Trainer) -> int:
@@ -30,8 +35,26 @@ def tensor_parallel_size(trainer: Trainer) -> int:
     return int(mesh["tensor_parallel"].size()) if mesh is not None else 1
 
 
-def data_parallel_size(trainer: Trainer) -> int:
-    return trainer.world_size // tensor_parallel_size(trainer)
+def ranks_of(trainer: Trainer) -> Ranks:
+    """The ranks that collectives reach."""
+    if trainer.world_size == 1 or not (dist.is_available() and dist.is_initialized()):
+        return Ranks()
+    return Ranks(dist.get_rank(), dist.get_world_size(), tensor_parallel_size(trainer))
+
+
+def training_of(trainer: Trainer, view: ModelView) -> Training:
+    optimizers = [bare_optimizer(optimizer) for optimizer in trainer.optimizers]
+    if (engine := getattr(trainer.strategy, "deepspeed_engine", None)) is not None:
+        return DeepSpeedTraining(view, optimizers, ranks_of(trainer), engine)
+    return Training(view, optimizers, ranks_of(trainer), getattr(trainer.precision_plugin, "scaler", None))
+
+
+def log_dir(trainer: Trainer) -> str:
+    """`trainer.log_dir` without its broadcast, for rank 0 alone. A logger may have no folder."""
+    first = next(iter(trainer.loggers), None)
+    has_own = any(kind.__name__ in ("TensorBoardLogger", "CSVLogger") for kind in type(first).__mro__)
+    folder = first and (first.log_dir if has_own else first.save_dir)
+    return str(folder or trainer.default_root_dir)
 
 
 def holds_own_data(trainer: Trainer) -> bool:

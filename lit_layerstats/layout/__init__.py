@@ -2,7 +2,7 @@
 
 from lit_layerstats.layout.discovery import discover, discover_from_shapes
 from lit_layerstats.layout.inventory import Inventory, take_inventory
-from lit_layerstats.layout.keys import SOURCES, check_prefix, format_key, legal_name
+from lit_layerstats.layout.keys import SOURCES, check_prefix, check_sources, format_key, legal_name
 from lit_layerstats.layout.patterns import Components, Overrides, Patterns
 from lit_layerstats.layout.types import DETAILS, Detail, Layout, OutputInfo, Scope, TensorInfo, check_detail
 
@@ -20,6 +20,7 @@ __all__ = [
     "TensorInfo",
     "check_detail",
     "check_prefix",
+    "check_sources",
     "discover",
     "discover_from_shapes",
     "format_key",

@@ -1,6 +1,7 @@
 """The grammar of keys: `{prefix}{scope}/{source}/{statistic}`, legal as they stand in every logger."""
 
 import re
+from collections.abc import Iterable, Sequence
 
 SOURCES = ("weight", "grad", "update", "act", "act_grad", "optim")
 
@@ -34,6 +35,14 @@ class UniqueNames:
             unique = f"{name}_{self._counts[name]}"
         self._counts[unique] = 1
         return unique
+
+
+def check_sources(sources: object, known: Sequence[str] = SOURCES) -> tuple[str, ...]:
+    names = (sources,) if isinstance(sources, str) else tuple(sources) if isinstance(sources, Iterable) else ()
+    if not names or any(name not in known for name in names):
+        elsewhere = "" if known == SOURCES else " The others need a training step: use LayerStatsMonitor."
+        raise ValueError(f"sources must be one or more of {', '.join(map(repr, known))}; got {sources!r}.{elsewhere}")
+    return tuple(dict.fromkeys(names))
 
 
 def check_prefix(prefix: object) -> str:

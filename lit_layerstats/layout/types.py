@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from math import prod
 from typing import Literal
@@ -54,7 +55,7 @@ class TensorInfo:
     is_bias: bool = False
     aliases: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def size(self) -> int:
         return 0 if self.shape is None else prod(self.shape)
 
@@ -82,6 +83,11 @@ class Layout:
     outputs: tuple[OutputInfo, ...]
     output_scopes: tuple[Scope, ...]
     """`global_global` (the layers' outputs), each layer, each sublayer."""
+
+    @cached_property
+    def scopes_at(self) -> dict[Detail, tuple[Scope, ...]]:
+        """The parameter scopes that each `detail=` shows."""
+        return {d: tuple(s for s in self.scopes if s.detail in DETAILS[: i + 1]) for i, d in enumerate(DETAILS)}
 
     @property
     def has_layers(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_layerstats.layout.types import Scope
+from lit_layerstats.layout.types import Layout, Scope
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -27,9 +27,48 @@ class SourceStats:
 
 
 @dataclass(frozen=True)
+class UnitCount:
+    """The ReLU after the module whose weight is the layout's tensor `row`."""
+
+    row: int
+    units: int
+    dead: int
+    """How many were off at every position."""
+    positions: int
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the checks need besides statistics. Arrays have an entry for each of the layout's tensors."""
+
+    layout: Layout
+    stepped: Flags
+    """Trainable, and owned by an optimizer that was asked to step."""
+    unowned: Flags
+    """Trainable, and owned by no optimizer."""
+    has_gradient: Flags
+    is_coarse: Flags
+    """Updated in fewer than 32 bits."""
+    lr: Floats
+    full_lr: Floats
+    """The learning rate that its schedule, if it has one, takes as 100%."""
+    is_loss_scaled: bool
+    has_scale_collapsed: bool
+    is_loss_nonfinite: bool
+    before: Mapping[str, Floats] | None
+    """The statistics of the trainable weights before the step, where `update` is read."""
+    entry: Mapping[str, float]
+    """The statistics of the first hidden layer's input, where `act` is read."""
+    forward_order: Floats
+    """For each of the layout's outputs, its place in the forward pass, from 1; 0 where that isn't known."""
+    units: tuple[UnitCount, ...]
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """All sources at one step, merged over ranks and micro-batches."""
 
     step: int
     sources: Mapping[str, SourceStats] = field(default_factory=dict)
     """By the name in keys: `weight`, `grad`, `update`, `act`, `act_grad`, and each optimizer state's own."""
+    facts: Facts | None = None

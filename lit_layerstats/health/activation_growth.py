@@ -1,0 +1,54 @@
+"""A layer whose output grows much faster than training explains."""
+
+import numpy as np
+
+from lit_layerstats.health.sample import Memory, Sample, Suspicion
+from lit_layerstats.metrics.snapshot import Floats
+
+# Healthy outputs grow without end, but no faster than the number of steps. So the past that a sample is compared with
+# is the run up to an eighth of its step.
+_SPAN = 8
+
+
+def activation_growth(sample: Sample, memory: Memory, factor: float) -> Suspicion | None:
+    """A layer's output rms must exceed `factor` times its earlier peak."""
+    layers = sample.in_order(sample.outputs("rms") > 0)
+    if not layers:
+        return None
+    names, rms = [sample.names[part] for part in layers], sample.outputs("rms")[layers]
+    first, peaks, kept = (memory.setdefault(key, type_()) for key, type_ in (("first", dict), ("peaks", dict), ("kept", list)))
+    is_recent = memory.get("count", 0) >= 5 and sample.step - memory["step"] <= max(1, sample.step // 10)
+    for name, value in zip(names, rms.tolist(), strict=True):
+        first.setdefault(name, value)
+
+    def column(values: dict[str, float]) -> Floats:
+        return np.array([values.get(name, first[name]) for name in names])
+
+    start, latest = column(first), column(peaks)
+    earlier = column(next((values for step, values in reversed(kept) if step <= max(sample.step // _SPAN, kept[0][0])), {}))
+    peaks.update(zip(names, np.maximum(latest, rms).tolist(), strict=True))
+    memory.update(step=sample.step, count=memory.get("count", 0) + 1)
+    if not kept or sample.step >= 1.5 * kept[-1][0]:
+        kept.append((sample.step, dict(peaks)))
+
+    # Catching up with the layers before it, or with the unit scale that norms give its input, is not growth.
+    entry = memory.setdefault("entry", float(np.nan_to_num(sample.facts.entry.get("rms", 0.0))))
+    natural = np.maximum(np.maximum.accumulate(earlier), max(entry, 1.0 * sample.parts.has_norms))
+    from_start = rms / start
+    # A layer that outgrows its own input is at fault however slowly it does so.
+    outgrows = (from_start > factor) & (from_start > factor * np.append(np.inf, np.maximum(from_start[:-1], 1)))
+    cases = [(outgrows & (rms > factor * np.append(0, rms[:-1]) / 2), start), (rms > factor * natural, earlier)]
+    for grown, reference in [((rms > factor * latest) & is_recent, latest), *cases]:
+        if grown.any():
+            growth = (rms / reference)[: int(grown.argmax()) + 1]
+            origin = int(np.argmax(growth / np.append(1, np.maximum(growth[:-1], 1))))
+            return Suspicion(
+                names[origin],
+                "act",
+                float(rms[origin]),
+                float(reference[origin]),
+                f"{names[origin]}'s output rms has grown to {rms[origin]:.3g} at step {sample.step}, {growth[origin]:.0f} "
+                f"times its earlier {reference[origin]:.3g}; that is where the growth starts.",
+                "Check the learning rate and weight decay, and look there for a missing norm or an unbounded scale.",
+            )
+    return None

@@ -1,0 +1,32 @@
+"""ReLUs that are off for the whole batch."""
+
+from lit_layerstats.health.sample import Memory, Sample, Suspicion
+
+# On fewer positions than this, a healthy but sparse layer can have nearly all its units off by chance.
+_FEW_POSITIONS = 16
+# A gate's bottleneck of a few units is often off, and harmless.
+_FEW_UNITS = 4
+
+
+def dead_units(sample: Sample, memory: Memory, limit: float) -> Suspicion | None:
+    """`limit` is on the share of one ReLU's units."""
+    layout, of_tensor = sample.facts.layout, sample.parts.of_tensor
+    dead = [
+        count
+        for count in sample.facts.units
+        if count.units >= _FEW_UNITS and count.dead >= count.units * (limit if count.positions >= _FEW_POSITIONS else 1)
+    ]
+    if not dead:
+        return None
+    places = {int(part): place for place, part in enumerate(sample.order)}
+    count = min(dead, key=lambda count: places[of_tensor[count.row]])
+    tensor = layout.tensors[count.row]
+    return Suspicion(
+        tensor.parent,
+        "act",
+        count.dead / count.units,
+        limit,
+        f"{count.dead} of the {count.units} ReLU units after {tensor.path.rpartition('.')[0]} in {tensor.parent} were "
+        f"off for the whole batch at step {sample.step}, as in the samples before. No gradient passes them.",
+        "Look for a large negative bias or an earlier step that was too large; a leaky ReLU or GELU can recover.",
+    )

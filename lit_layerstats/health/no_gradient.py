@@ -1,0 +1,53 @@
+"""Layers that should train and that no gradient reaches."""
+
+import numpy as np
+
+from lit_layerstats.health.sample import Memory, Sample, Suspicion
+
+# Zeros, and layers that aren't called, come about in healthy runs: behind a zero-initialised layer until it has moved,
+# and under stochastic depth. They must last this many times longer.
+_DOUBT = 3
+
+
+def no_gradient(sample: Sample, memory: Memory, samples: float) -> Suspicion | None:
+    """`samples` is how many in a row a layer must go without."""
+    facts, names = sample.facts, sample.names
+    expected = sample.total(facts.stepped) > 0
+    is_missing = expected & (sample.total(facts.stepped & facts.has_gradient) == 0)
+    lacks = is_missing | (expected & (sample.gradient_norms == 0) & ("grad" in sample.sources))
+    if not (expected & ~lacks).any() or not np.nan_to_num(facts.lr[facts.stepped], nan=1.0).any():
+        return None  # A skipped batch, or the start of a warm-up, shows nothing about any one layer.
+    streaks, reached = memory.setdefault("streaks", {}), memory.setdefault("reached", {})
+    ran = ~np.isnan(sample.outputs("size"))
+    cut_off, all_before_lack = [], True
+    for part in sample.in_order(expected):
+        name = names[part]
+        streaks[name] = streaks.get(name, 0) + 1 if lacks[part] else 0
+        reached[name] = reached.get(name, False) or not lacks[part]
+        all_before_lack &= bool(lacks[part])
+        if is_missing[part] and (ran[part] or (all_before_lack and "act" not in sample.sources)):
+            needed = samples
+        elif name == "embedding" or (sample.parts.is_hidden[part] and (all_before_lack or not reached[name])):
+            needed = samples if is_missing[part] and name == "embedding" else _DOUBT * samples
+        else:
+            continue
+        if streaks[name] >= needed:
+            cut_off.append(part)
+    # A deeper layer that has lacked it just as long will be the one to name, once it is beyond doubt.
+    order = sample.in_order(expected)
+    if not cut_off:
+        return None
+    last = cut_off[-1]
+    following = order[order.index(last) + 1 :][:1]
+    if any(sample.parts.is_hidden[p] and streaks[names[p]] >= streaks[names[last]] < _DOUBT * samples for p in following):
+        return None
+    return Suspicion(
+        names[last],
+        "grad",
+        0.0,
+        float(np.linalg.norm(sample.gradient_norms)),
+        f"The gradient stops at {names[last]}: for {streaks[names[last]]} samples up to step {sample.step} it has been "
+        f"{'None' if is_missing[last] else 'exactly zero'} in {sample.listing(cut_off)}, while other parts get one.",
+        f"Look for .detach(), .data or no_grad just after {names[last]}, or for an output that goes unused. If this is "
+        "meant, freeze those layers with requires_grad_(False).",
+    )

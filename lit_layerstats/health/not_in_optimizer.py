@@ -1,0 +1,26 @@
+"""Parameters that get a gradient which nothing applies."""
+
+import numpy as np
+
+from lit_layerstats.health.sample import Memory, Sample, Suspicion
+
+
+def not_in_optimizer(sample: Sample, memory: Memory, tolerated: float) -> Suspicion | None:
+    """`tolerated` is the number of such elements that may exist."""
+    facts = sample.facts
+    # One that moves all the same is updated by hand, or through a master copy.
+    left_out = facts.unowned & facts.has_gradient & (sample.by_tensor("update", "norm_l2") == 0)
+    count = float(sample.parts.sizes[left_out].sum())
+    if count <= tolerated:
+        return None
+    parts = sample.in_order(sample.total(left_out) > 0)
+    example = facts.layout.tensors[np.flatnonzero(left_out & (sample.parts.of_tensor == parts[0]))[0]].path
+    return Suspicion(
+        sample.names[parts[0]],
+        "grad",
+        count,
+        tolerated,
+        f"{count:,.0f} parameters in {sample.listing(parts)} get a gradient at step {sample.step} but are in no "
+        f"optimizer, so they never train; {example} is one.",
+        "Pass them to the optimizer, or freeze them with requires_grad_(False) to save their gradient's cost.",
+    )

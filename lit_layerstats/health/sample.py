@@ -1,0 +1,105 @@
+"""A snapshot as the checks read it: by *part*, which is a hidden layer or an outer scope, from input to output."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_layerstats.layout import Layout
+from lit_layerstats.metrics.snapshot import Facts, Flags, Floats, Snapshot
+
+Memory = dict[str, Any]
+"""What a check keeps between samples. It goes into checkpoints, so it holds plain numbers, strings and containers."""
+
+_DEPTHS = {"other": -2, "embedding": -1, "final_norm": 1, "head": 2}
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    """What a check sees wrong in one sample."""
+
+    scope: str
+    source: str
+    value: float
+    reference: float
+    message: str
+    advice: str
+    is_certain: bool = False
+    """Whether it needs no later sample to confirm it."""
+
+
+class Parts:
+    """What doesn't change from step to step."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        first = {tensor.parent: tensor for tensor in reversed(layout.tensors)}
+        stacks = list(dict.fromkeys(tensor.stack for tensor in layout.tensors))
+        self.names = sorted(
+            first, key=lambda name: (_DEPTHS.get(name, 0), stacks.index(first[name].stack), first[name].layer or 0)
+        )
+        self.stacks = [first[name].stack for name in self.names]
+        self.is_hidden = np.array([stack is not None for stack in self.stacks], bool)
+        index = {name: i for i, name in enumerate(self.names)}
+        self.of_tensor = np.array([index[tensor.parent] for tensor in layout.tensors], np.intp)
+        self.sizes = np.array([tensor.size for tensor in layout.tensors], np.float64)
+        self.is_matrix = np.array([sum(n > 1 for n in t.shape or ()) > 1 and not t.is_bias for t in layout.tensors], bool)
+        self.has_norms = any(tensor.component == "norm" for tensor in layout.tensors)
+        rows = {output.scope: row for row, output in enumerate(layout.outputs)}
+        self.output_rows = np.array([rows.get(name, -1) for name in self.names], np.intp)
+
+
+class Sample:
+    def __init__(self, snapshot: Snapshot, facts: Facts, parts: Parts) -> None:
+        self.step, self.sources, self.facts, self.parts = snapshot.step, snapshot.sources, facts, parts
+        self.names = parts.names
+
+    def by_tensor(self, source: str, statistic: str) -> Floats:
+        """0 where a tensor wasn't measured, or has no finite element."""
+        count = len(self.parts.sizes)
+        values = self.sources[source].values if source in self.sources else {}
+        if statistic not in values:
+            return np.zeros(count)
+        return np.where(values["size"][-count:] > 0, np.nan_to_num(values[statistic][-count:]), 0.0)
+
+    def total(self, values: Floats | Flags) -> Floats:
+        """Each part's sum of a value that each tensor has."""
+        return np.bincount(self.parts.of_tensor, values, len(self.names)).astype(np.float64)
+
+    def share(self, shares: Floats, chosen: Flags) -> Floats:
+        """Each part's mean over the elements of its `chosen` tensors; 0 where it has none."""
+        sizes = self.parts.sizes * chosen
+        return self.total(shares * sizes) / np.maximum(self.total(sizes), 1)
+
+    def outputs(self, statistic: str) -> Floats:
+        """A statistic of each part's output; NaN where that wasn't seen."""
+        if "act" not in self.sources:
+            return np.full(len(self.names), np.nan)
+        values, rows = self.sources["act"].values, self.parts.output_rows
+        # The first scope is `global_global`.
+        return np.where((rows >= 0) & (values["size"][rows + 1] > 0), values[statistic][rows + 1], np.nan)
+
+    @cached_property
+    def gradient_norms(self) -> Floats:
+        """Of what an optimizer steps on: any other gradient piles up from step to step."""
+        return np.sqrt(self.total(self.by_tensor("grad", "norm_l2") ** 2 * self.facts.stepped))
+
+    @cached_property
+    def order(self) -> NDArray[np.intp]:
+        """The parts from input to output: hidden layers that were seen as they ran, the others as they are defined."""
+        order = np.arange(len(self.names))
+        rows = self.parts.output_rows
+        seen = order[rows >= 0][self.facts.forward_order[rows[rows >= 0]] > 0]
+        order[seen] = seen[np.argsort(self.facts.forward_order[rows[seen]])]
+        return order
+
+    def in_order(self, flags: Flags) -> list[int]:
+        """The flagged parts, from input to output. `other` has no place there, so it counts only when alone."""
+        found = [int(part) for part in self.order[flags[self.order]]]
+        return [part for part in found if self.names[part] != "other"] or found
+
+    def listing(self, parts: list[int]) -> str:
+        names = [self.names[part] for part in parts]
+        return ", ".join(names) if len(names) <= 4 else f"{names[0]}, {names[1]}, ..., {names[-1]} ({len(names)} in all)"

@@ -1,0 +1,41 @@
+"""Steps that rewrite a layer instead of adjusting it."""
+
+import numpy as np
+
+from lit_layerstats.health.sample import Memory, Sample, Suspicion
+
+# So far over the limit, one sample is proof enough.
+_CERTAIN = 10
+
+
+def update_too_large(sample: Sample, memory: Memory, limit: float) -> Suspicion | None:
+    """`limit` is on the rms of a layer's update over the rms of its weight matrices."""
+    facts, parts = sample.facts, sample.parts
+    if facts.before is None or "update" not in sample.sources:
+        return None
+    # A frozen matrix counts too: it is what an adapter's update is added to.
+    rms = np.where(facts.before["size"] > 0, np.nan_to_num(facts.before["rms"]), sample.by_tensor("weight", "rms"))
+    matrices = parts.is_matrix & ((facts.before["size"] > 0) | (rms > 0))
+    weights = np.sqrt(sample.share(rms**2, matrices))
+    if not weights.any():
+        return None
+    # Any step is large beside weights that start at or near zero, so those are judged beside the typical layer's.
+    typical = np.median(weights[weights > 0])
+    weights = np.where(weights < typical / 2, typical, weights)
+    ratios = np.sqrt(sample.share(sample.by_tensor("update", "rms") ** 2, matrices)) / weights
+    worst = int(ratios.argmax())
+    if ratios[worst] <= limit:
+        return None
+    over = sample.in_order(ratios > limit)
+    rates = facts.lr[(parts.of_tensor == worst) & ~np.isnan(facts.lr)]
+    return Suspicion(
+        sample.names[worst],
+        "update",
+        float(ratios[worst]),
+        limit,
+        f"Step {sample.step} changed {sample.names[worst]}'s weights by {ratios[worst]:.0%} of their size"
+        + (f", at a learning rate of {rates.max():.3g}" if len(rates) else "")
+        + f". Over the limit of {limit:.0%}: {sample.listing(over)}.",
+        "Lower the learning rate, or warm it up. Healthy steps change a layer by about 0.1% to 1%.",
+        is_certain=bool(ratios[worst] > _CERTAIN * limit),
+    )

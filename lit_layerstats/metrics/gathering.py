@@ -1,0 +1,37 @@
+"""Summaries of whole tensors, for callers outside a Trainer: every rank that holds a part gets the same table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lit_layerstats.sources.shards import Shard
+from lit_layerstats.summary import merge_stack, summarize
+from lit_layerstats.summary.table import upload
+
+
+def summarize_shards(
+    shards: Sequence[Shard], *, masks: Sequence[Tensor | None] | None = None, device: torch.device | None = None
+) -> Tensor:
+    """A collective call on each process group that any of the tensors is cut over."""
+    table = summarize([shard.local for shard in shards], masks=masks, device=device)
+    rows: dict[tuple[Any, ...], list[int]] = {}
+    for row, shard in enumerate(shards):
+        if shard.groups:
+            rows.setdefault(shard.groups, []).append(row)
+    for groups, members in rows.items():
+        index = upload(members, table.device)
+        part = table.index_select(0, index)
+        for group in groups:
+            part = part.cuda() if dist.get_backend(group) == "nccl" and part.is_cpu else part
+            gathered = [torch.empty_like(part) for _ in range(dist.get_world_size(group))]
+            dist.all_gather(gathered, part, group=group)
+            part = merge_stack(torch.stack(gathered))
+        table.index_copy_(0, index, part.to(table.device))
+    return table
+
+
+def as_tensors(values: dict[str, float]) -> dict[str, Tensor]:
+    return dict(zip(values, torch.tensor(list(values.values()), dtype=torch.float64, device="cpu"), strict=True))

@@ -1,0 +1,73 @@
+"""The statistics of one tensor, or of many pooled."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_layerstats.metrics.base import Metric
+from lit_layerstats.metrics.gathering import as_tensors, summarize_shards
+from lit_layerstats.sources.shards import Sharding, is_dtensor, local_part, reduce_partials
+from lit_layerstats.summary import empty, merge, merge_stack, statistics, summarize
+
+
+def compute_tensor_stats(tensor: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+    """Every statistic of `tensor`, as 0-dim float64 tensors on the CPU.
+
+    Args:
+        tensor: Of any dtype, layout and device. For a DTensor, every rank of its mesh must make the call.
+        mask: Non-zero where elements count. It matches the tensor's leading dimensions, or broadcasts to it.
+
+    >>> stats = compute_tensor_stats(torch.tensor([3.0, -4.0, float("nan")]))
+    >>> float(stats["norm_l2"]), float(stats["size"])
+    (5.0, 3.0)
+    """
+    return _read_out(_summarize(tensor, mask)[0])
+
+
+class TensorStats(Metric):
+    """`compute_tensor_stats` of everything given to `update` since the last reset, on all ranks, as one tensor."""
+
+    full_state_update = True
+    summary: Tensor
+
+    def __init__(self, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(name, **kwargs)
+        # The first row is this rank's to send. The second holds DTensors that another rank sends.
+        self.register_state("summary", empty(2), dist_reduce_fx=_merge_first_rows)
+
+    def update(self, tensor: Tensor, mask: Tensor | None = None) -> None:
+        row, is_ours = _summarize(tensor, mask)
+        rows = [row, empty(1, device=row.device)]
+        self.summary = merge(self.summary.to(row.device), torch.cat(rows if is_ours else rows[::-1]))
+
+    def compute(self) -> dict[str, Tensor]:
+        return _read_out(merge_stack(self.summary[:, None]))
+
+
+def _merge_first_rows(summaries: Tensor) -> Tensor:
+    return torch.cat([merge_stack(summaries[:, :1]), empty(1, device=summaries.device)])
+
+
+def _summarize(tensor: Any, mask: Any) -> tuple[Tensor, bool]:
+    """The row, and whether this rank is the one that counts it."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected a tensor, got {type(tensor).__name__}: convert it with torch.as_tensor")
+    if not is_dtensor(tensor):
+        return summarize([tensor], masks=[mask]), True
+    (sharded,) = reduce_partials([tensor])
+    if mask is not None:
+        from torch.distributed.tensor import DTensor, Replicate
+
+        mesh = sharded.device_mesh
+        whole = mask.full_tensor() if is_dtensor(mask) else mask
+        is_leading = whole.shape == sharded.shape[: whole.dim()]
+        whole = whole[(..., *[None] * (sharded.dim() - whole.dim()))] if is_leading else whole
+        copies = DTensor.from_local(whole.bool().expand(sharded.shape), mesh, [Replicate()] * mesh.ndim)
+        mask = local_part(copies.redistribute(mesh, sharded.placements))
+    coordinate = sharded.device_mesh.get_coordinate()
+    return summarize_shards([Sharding().of_tensor(sharded)], masks=[mask]), not any(coordinate or [1])
+
+
+def _read_out(row: Tensor) -> dict[str, Tensor]:
+    return as_tensors({name: values[0] for name, values in statistics(row.cpu()).items()})

@@ -1,0 +1,116 @@
+"""This rank's part of a tensor, the ranks that hold the rest, and which of several copies is the one to count."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lit_layerstats.layout import Inventory
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Shard(NamedTuple):
+    local: Tensor | None
+    groups: tuple[Any, ...] = ()
+    """The process groups over which the tensor is cut."""
+    is_first_copy: bool = True
+    """Whether this part belongs to the same copy of the tensor as rank 0's."""
+
+
+def is_dtensor(tensor: object) -> bool:
+    return type(tensor) not in _PLAIN and hasattr(tensor, "placements")
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+
+
+class Sharding:
+    """Knows DTensors, FSDP1 and ZeRO-3. Every rank is taken to hold the whole of any other tensor."""
+
+    def __init__(self, inventory: Inventory | None = None) -> None:
+        self._rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        self._with_rank_zero: dict[int, bool] = {}
+        self._fsdp_groups = {
+            id(parameter): (handle.process_group,) if handle.uses_sharded_strategy else ()
+            for handle in (inventory.fsdp_handles if inventory else ())
+            for parameter in handle.flat_param._params or ()
+        }
+
+    def of_weight(self, parameter: Tensor) -> Shard:
+        if (part := getattr(parameter, "ds_tensor", None)) is not None:
+            return self.of_zero3(part, parameter)
+        return self.of_tensor(parameter if has_values(parameter) else None, parameter)
+
+    def of_gradients(self, parameters: Sequence[Tensor]) -> list[Shard]:
+        gradients = reduce_partials([parameter.grad for parameter in parameters])
+        return [self.of_tensor(*pair) for pair in zip(gradients, parameters, strict=True)]
+
+    def of_tensor(self, tensor: Tensor | None, parameter: Tensor | None = None) -> Shard:
+        """`tensor` goes with `parameter`: it is that itself, its gradient or its optimizer state."""
+        if is_dtensor(tensor):
+            return self._of_dtensor(tensor)
+        if id(parameter) in self._fsdp_groups:
+            return self._in_groups(tensor, self._fsdp_groups[id(parameter)])
+        if getattr(parameter, "_fsdp_flattened", False):
+            raise ValueError("this module's parameters are sharded by an FSDP wrapper around it: pass that wrapper")
+        return Shard(tensor, (), self._rank == 0)
+
+    def of_zero3(self, part: Tensor | None, parameter: Any) -> Shard:
+        """DeepSpeed pads a parameter so that all ranks' parts are of one length."""
+        group, length = parameter.ds_process_group, parameter.ds_tensor.ds_numel
+        real = max(0, parameter.ds_numel - length * dist.get_rank(group))
+        return self._in_groups(None if part is None else part.flatten()[:real], (group,))
+
+    def _in_groups(self, local: Tensor | None, groups: tuple[Any, ...]) -> Shard:
+        if groups and id(groups[0]) not in self._with_rank_zero:
+            self._with_rank_zero[id(groups[0])] = 0 in dist.get_process_group_ranks(groups[0] or dist.group.WORLD)
+        return Shard(local, groups, self._with_rank_zero[id(groups[0])] if groups else self._rank == 0)
+
+    def _of_dtensor(self, tensor: Any) -> Shard:
+        mesh = tensor.device_mesh
+        if (coordinate := mesh.get_coordinate()) is None:
+            return Shard(None, (), False)
+        if id(mesh) not in self._with_rank_zero:
+            self._with_rank_zero[id(mesh)] = bool((mesh.mesh.numpy() == 0).any())
+        is_cut = [not placement.is_replicate() for placement in tensor.placements]
+        groups = tuple(mesh.get_group(dim) for dim, cut in enumerate(is_cut) if cut)
+        is_first = all(cut or index == 0 for cut, index in zip(is_cut, coordinate, strict=True))
+        return Shard(local_part(tensor), groups, is_first and self._with_rank_zero[id(mesh)])
+
+
+def local_part(tensor: Any) -> Tensor:
+    """A plain tensor from a DTensor, or from the pending result of a collective."""
+    with torch.no_grad():
+        local = tensor.to_local() if is_dtensor(tensor) else tensor
+    result: Tensor = local.trigger_wait() if hasattr(type(local), "trigger_wait") else local
+    return result
+
+
+def is_partial(tensor: Any) -> bool:
+    return is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements)
+
+
+def reduce_partials(tensors: Sequence[Any]) -> list[Any]:
+    """The tensors, with reduced copies in place of `Partial` DTensors: one collective for all that are placed alike."""
+    alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        if is_partial(tensor):
+            alike[tensor.device_mesh, tensor.placements, tensor.dtype].append(index)
+    result = list(tensors)
+    for (mesh, placements, dtype), indices in alike.items():
+        from torch.distributed.tensor import DTensor, Replicate
+
+        parts = [local_part(tensors[index]).detach() for index in indices]
+        joined = torch.cat([part.flatten() for part in parts]).to(torch.promote_types(dtype, torch.float32))
+        pending = [placement if placement.is_partial() else Replicate() for placement in placements]
+        reduced = local_part(DTensor.from_local(joined, mesh, pending).full_tensor())
+        after = [Replicate() if placement.is_partial() else placement for placement in placements]
+        for index, part, values in zip(indices, parts, reduced.split([p.numel() for p in parts]), strict=True):
+            whole = {"shape": tensors[index].shape, "stride": tensors[index].stride()}
+            result[index] = DTensor.from_local(values.view(part.shape), mesh, after, **whole)
+    return result
