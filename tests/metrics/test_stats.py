@@ -1,0 +1,143 @@
+import copy
+import pickle
+
+import matplotlib
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torchmetrics import MetricCollection
+
+from lit_layerstats import (
+    HiddenLayerStats,
+    LayerStatsWarning,
+    TensorStats,
+    compute_global_hidden_layer_metrics,
+    compute_layer_metrics,
+    compute_tensor_stats,
+)
+from tests.models import Net, loader, loss_of
+from tests.oracle import assert_matches, reference
+from tests.ranks import run_on_ranks
+
+
+def net_with_gradients():
+    torch.manual_seed(0)
+    net = Net()
+    loss_of(net, next(iter(loader()))).backward()
+    return net
+
+
+def floats(values):
+    return {key: float(value) for key, value in values.items()}
+
+
+def test_values_are_float64_scalars_on_the_cpu():
+    values = compute_tensor_stats(torch.tensor([3, -4], dtype=torch.int8))
+    assert values["norm_l2"] == pytest.approx(5)
+    assert {(v.dtype, v.dim(), v.device.type) for v in values.values()} == {(torch.float64, 0, "cpu")}
+
+
+def test_an_empty_tensor_gives_zeros_but_for_zero_frac():
+    values = floats(compute_tensor_stats(torch.empty(0)))
+    assert values == dict.fromkeys(values, 0) | {"zero_frac": 1}
+
+
+def test_updates_pool_as_one_tensor():
+    first, second, mask = torch.randn(50, 4), torch.randn(20, 3) + 3, torch.arange(20) < 7
+    metric = TensorStats()
+    metric.update(first)
+    metric.update(second, mask)
+    assert_matches(metric.compute(), reference(first, second[:7]))
+
+
+def test_scopes_pool_what_the_grammar_says():
+    net = net_with_gradients()
+    values = compute_layer_metrics(net, sources=("weight", "grad"), detail="tensor")
+    hidden = dict(net.layers.named_parameters())
+    pools = {
+        "model": list(net.parameters()),
+        "global_global": [p for name, p in hidden.items() if name.endswith("weight")],
+        "global_mlp": [p for name, p in hidden.items() if name.endswith(("up.weight", "down.weight"))],
+        "global_bias": [p for name, p in hidden.items() if name.endswith("bias")],
+        "layer_1": [p for name, p in hidden.items() if name.startswith("1") and name.endswith("weight")],
+        "head": list(net.head.parameters()),
+        "layer_2/mlp/mlp.up": [net.layers[2].mlp.up.weight],
+    }
+    for scope, parameters in pools.items():
+        assert_matches(values, reference(*parameters), f"{scope}/")
+        assert_matches(values, reference(*(p.grad for p in parameters)), f"{scope}/grad/")
+
+
+def test_the_global_function_gives_only_global_weight_keys():
+    scopes = {key.rpartition("/")[0] for key in compute_global_hidden_layer_metrics(Net())}
+    assert scopes == {"global_global", "global_mlp", "global_norm", "global_bias"}
+
+
+def test_a_model_without_hidden_layers_warns():
+    with pytest.warns(LayerStatsWarning, match="NO HIDDEN LAYERS"):
+        assert compute_global_hidden_layer_metrics(nn.Linear(2, 2)) == {}
+
+
+def test_missing_gradients_are_absent_not_zero():
+    with pytest.warns(LayerStatsWarning, match="None"):
+        assert compute_layer_metrics(Net(), sources=["grad"]) == {}
+
+
+def test_the_layer_metric_pools_over_updates_until_reset():
+    first, second, metric = Net(), Net(), HiddenLayerStats()
+    metric.update(first)
+    metric.update(second)
+    assert_matches(metric.compute(), reference(*first.parameters(), *second.parameters()), "model/")
+    with pytest.raises(ValueError, match="reset"):
+        metric.update(Net(depth=2))
+    metric.reset()
+    assert_matches(metric(second), reference(*second.parameters()), "model/")
+
+
+def test_metrics_pickle_copy_plot_and_work_in_a_collection():
+    matplotlib.use("Agg")
+    net = Net()
+    collection = MetricCollection({"a": HiddenLayerStats(detail="global"), "b": HiddenLayerStats()})
+    for _ in range(2):
+        collection.update(net)
+    for other in (copy.deepcopy(collection), pickle.loads(pickle.dumps(collection))):
+        assert_matches(other["b"].compute(), reference(net.embed.weight, net.embed.weight), "embedding/")
+    assert collection["a"].plot()[1].has_data()
+
+
+def measure_on_ranks():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+
+    rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
+    cut = distribute_tensor(torch.arange(8.0), mesh, [Shard(0)])
+    own, whole = TensorStats(), TensorStats()
+    own.update(torch.tensor([[3.0, 4.0], [12.0, 0.0]][rank]))
+    whole.update(cut)
+    torch.manual_seed(0)
+    sharded = fully_shard(Net(), mesh=mesh)
+    loss_of(sharded, next(iter(loader()))).backward()
+    results = {"own": own.compute(), "whole": whole.compute(), "cut": compute_tensor_stats(cut)}
+    results["masked"] = compute_tensor_stats(cut, torch.arange(8) > 2)
+    results["partial"] = compute_tensor_stats(DTensor.from_local(torch.tensor([1.5, 2.0]), mesh, [Partial()]))
+    for name, net in (("replicated", net_with_gradients()), ("sharded", sharded)):
+        metric = HiddenLayerStats(sources=("weight", "grad"))
+        metric.update(net)
+        results[name] = metric.compute()
+    return {name: floats(values) for name, values in results.items()}
+
+
+@pytest.mark.xdist_group("ranks")
+def test_two_ranks_get_what_one_process_gets():
+    parameters = list(net_with_gradients().parameters())
+    for found in run_on_ranks(measure_on_ranks, 2):
+        assert found["own"]["norm_l2"] == pytest.approx(13)
+        assert found["partial"]["norm_l2"] == pytest.approx(5)
+        assert (found["masked"]["mean"], found["masked"]["size"]) == (5, 5)
+        for name in ("whole", "cut"):
+            assert (found[name]["mean"], found[name]["size"]) == (3.5, 8)
+        for name in ("replicated", "sharded"):
+            assert_matches(found[name], reference(*parameters), "model/")
+            assert_matches(found[name], reference(*(p.grad for p in parameters)), "model/grad/", rel=1e-5)
