@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
 
 from lit_layerstats import LayerStatsMonitor
 
@@ -88,8 +88,14 @@ def examples(count=32, length=6):
     ]
 
 
+class InOrder(SequentialSampler):
+    pass
+
+
 def loader(batch_size=8, count=32):
-    return DataLoader(examples(count), batch_size=batch_size)
+    """Lightning doesn't shuffle a loader with a sampler of its own, so ranks cut the batches of one process."""
+    data = examples(count)
+    return DataLoader(data, batch_size=batch_size, sampler=InOrder(data))
 
 
 class Recorder(Logger):

@@ -24,7 +24,7 @@ def run_on_ranks(function, world_size, *args, timeout=240):
         _POOLS[world_size] = _start(world_size)
     pipes = [pipe for _, pipe in _POOLS[world_size]]
     for pipe in pipes:
-        pipe.send((function, args))
+        pipe.send((function, args, os.getcwd()))
     results, deadline = {}, time.monotonic() + timeout
     while waiting := [pipe for pipe in pipes if pipe not in results]:
         ready = wait(waiting, max(0, deadline - time.monotonic()))
@@ -87,7 +87,8 @@ def _serve(rank, world_size, port, pipe):
     torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=240))
     while True:
         try:
-            function, args = pipe.recv()
+            function, args, folder = pipe.recv()
+            os.chdir(folder)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 warnings.simplefilter("error", LayerStatsWarning)

@@ -1,0 +1,163 @@
+import copy
+import gc
+import io
+import pickle
+import tracemalloc
+import weakref
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+from lit_layerstats import LayerStatsWarning
+from lit_layerstats.callbacks import sampling
+from lit_layerstats.sources import grad
+from tests.models import Task, full_monitor, loader, logged, monitor, trainer
+
+SELECTIVE = {
+    "use_reentrant": False,
+    "context_fn": partial(create_selective_checkpoint_contexts, lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE),
+}
+
+
+def outcome(callbacks, *, compiled=False, **options):
+    task = Task(dropout=0.2, **options)
+    for layer in task.net.layers if compiled else ():
+        layer.compile(backend=compiled)
+    trainer(*callbacks, accumulate_grad_batches=2).fit(task, loader(4))
+    return [*task.losses, *task.parameters(), torch.get_rng_state()]
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"checkpointing": SELECTIVE}, {"checkpointing": {"use_reentrant": True}}, {"compiled": "aot_eager"}],
+    ids=["plain", "selective", "reentrant", "compiled"],
+)
+def test_training_is_bit_identical_with_everything_on(options, backend, monkeypatch):
+    monkeypatch.setenv("LIT_LAYERSTATS_BACKEND", backend)
+    watcher = full_monitor(histograms=True, history=True)
+    assert all(map(torch.equal, outcome([watcher], **options), outcome([], **options)))
+    assert watcher.latest["layer_1/act_grad/rms"] > 0
+
+
+@pytest.mark.slow
+def test_training_is_bit_identical_under_inductor():
+    assert all(map(torch.equal, outcome([full_monitor()], compiled="inductor"), outcome([], compiled="inductor")))
+
+
+class Ops(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen.append(function)
+        return function(*args, **kwargs or {})
+
+
+def attachments(task):
+    return [(list(vars(module)), len(module._forward_hooks), len(module._forward_pre_hooks)) for module in task.net.modules()]
+
+
+def test_an_unsampled_step_has_no_op_and_no_hook_of_ours():
+    class Watching(Task):
+        def on_train_batch_end(self, outputs, batch, index):
+            marks.append(len(ops.seen))
+
+        def training_step(self, batch):
+            attached.append(attachments(self))
+            return super().training_step(batch)
+
+    runs = []
+    for callbacks in ([], [full_monitor(every_n_train_steps=12)]):
+        marks, attached = [], []
+        with Ops() as ops:
+            trainer(*callbacks, max_steps=15, log_every_n_steps=100).fit(Watching(), loader(2))
+        runs.append([(ops.seen[marks[step - 1] : marks[step]], attached[step]) for step in (10, 11, 12, 13, 14)])
+    assert [ours == plain for plain, ours in zip(*runs, strict=True)] == [True, False, True, True, True]
+
+
+@pytest.mark.parametrize(("every_step", "expected"), [(False, [1, 1]), (True, [4, 4])])
+def test_readings_go_to_the_host_once_for_each_logged_step(every_step, expected, monkeypatch):
+    copies, move = [], sampling.move_to_host
+    monkeypatch.setattr(sampling, "move_to_host", lambda steps: copies.append(len(steps)) or move(steps))
+    watcher = full_monitor(checks=False, record_every_step=every_step)
+    trainer(watcher, max_steps=8, log_every_n_steps=4).fit(Task(), loader())
+    assert list(filter(None, copies)) == expected
+
+
+def test_no_value_is_read_back_from_a_tensor_between_logged_steps(monkeypatch):
+    """On the CPU these are the ops that would wait for a GPU."""
+    monkeypatch.setenv("LIT_LAYERSTATS_BACKEND", "numba")
+    waits = ("_local_scalar_dense", "nonzero", "masked_select", "unique")
+    counts = []
+    for callbacks in ([], [full_monitor(record_every_step=True)]):
+        task = Task(partial(torch.optim.SGD, lr=0.01, momentum=0.9))
+        with Ops() as ops:
+            trainer(*callbacks, max_steps=5, log_every_n_steps=50).fit(task, loader())
+        counts.append(sum(any(name in str(op) for name in waits) for op in ops.seen))
+    assert counts[0] == counts[1]
+
+
+def test_memory_is_flat_over_a_thousand_sampled_steps():
+    class Measuring(L.Callback):
+        def on_train_batch_end(self, trainer, task, *_):
+            task.losses.clear()
+            if trainer.global_step == 850:
+                tracemalloc.start()
+            if trainer.global_step in (100, 900, 1000):
+                gc.collect()
+                tensors = sum(type(value) is torch.Tensor for value in gc.get_objects())
+                sizes.append((tensors, tracemalloc.get_traced_memory()[0]))
+
+    sizes = []
+    try:
+        trainer(full_monitor(detail="global"), Measuring(), logger=False, max_steps=1000).fit(Task(depth=2), loader())
+    finally:
+        tracemalloc.stop()
+    assert sizes[0][0] == sizes[2][0]
+    assert sizes[2][1] - sizes[1][1] < 100_000
+
+
+def test_no_activation_outlives_its_micro_batch():
+    task, outputs, alive = Task(), [], []
+    task.net.layers[1].register_forward_pre_hook(lambda *_: alive.append(sum(ref() is not None for ref in outputs)))
+    task.net.layers[1].register_forward_hook(lambda module, args, output: outputs.append(weakref.ref(output)))
+    logged(task, loader(2), accumulate_grad_batches=4, max_steps=1)
+    assert alive == [0, 0, 0, 0]
+
+
+def test_a_model_saved_in_the_middle_of_a_sampled_step_holds_nothing_of_ours():
+    class Saving(Task):
+        def on_before_backward(self, loss):
+            torch.save(self.net, file := io.BytesIO())
+            saved.extend([file.getvalue(), pickle.dumps(self.net), pickle.dumps(copy.deepcopy(self.net))])
+
+    saved = []
+    assert logged(Saving(), loader(), max_steps=1) == logged(Task(), loader(), max_steps=1)
+    assert [b"lit_layerstats" in data for data in saved] == [False] * 3
+
+
+def test_a_source_that_fails_costs_one_warning_and_its_own_keys(monkeypatch):
+    monkeypatch.setattr(grad, "summarize", lambda *args, **kwargs: 1 / 0)
+    with pytest.warns(LayerStatsWarning, match="`grad` failed with ZeroDivisionError") as caught:
+        steps = logged(Task(), loader(), monitor())
+    assert sum(warning.category is LayerStatsWarning for warning in caught) == 1
+    assert [("model/rms" in values, "model/grad/rms" in values) for values in steps.values()] == [(True, False)] * 3
+
+
+def test_an_exception_in_the_step_leaves_nothing_on_the_model():
+    class Failing(Task):
+        def training_step(self, batch):
+            super().training_step(batch)
+            raise KeyError("the user's own")
+
+    task = Failing()
+    before = attachments(task)
+    with pytest.raises(KeyError, match="own"):
+        logged(task, loader())
+    assert attachments(task) == before
