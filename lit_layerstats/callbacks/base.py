@@ -27,7 +27,9 @@ class Callback(lightning.pytorch.Callback, _OtherCallback):
     def state_key(self) -> str:
         """By prefix and by position among its like, so that other arguments may change when a run is resumed."""
         # A Trainer demands distinct keys before it tells a callback its position.
-        return self._generate_state_key(prefix=self.prefix, position=id(self) if self._position is None else self._position)
+        return self._generate_state_key(
+            prefix=self.prefix, position=id(self) if self._position is None else self._position
+        )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         callbacks = trainer.callbacks  # type: ignore[attr-defined]

@@ -4,7 +4,14 @@ from tabulate import tabulate
 
 from lit_layerstats.metrics.snapshot import Snapshot
 
-_COLUMNS = (("weight", "rms"), ("grad", "rms"), ("update", "ratio"), ("act", "rms"), ("act", "absmax"), ("act_grad", "rms"))
+_COLUMNS = (
+    ("weight", "rms"),
+    ("grad", "rms"),
+    ("update", "ratio"),
+    ("act", "rms"),
+    ("act", "absmax"),
+    ("act_grad", "rms"),
+)
 _MOST_ROWS = 16
 
 

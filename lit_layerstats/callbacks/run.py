@@ -108,7 +108,9 @@ class Run:
         self._last = snapshot = assemble(entry.step, entry.readings, entry.plan, self.notices)
         results.layout, results.last_step = entry.plan.layout, entry.step
         if entry.is_logged:
-            results.latest = flatten(snapshot.sources, detail=settings.detail, stats=settings.stats, prefix=settings.prefix)
+            results.latest = flatten(
+                snapshot.sources, detail=settings.detail, stats=settings.stats, prefix=settings.prefix
+            )
             self._publish_histograms(snapshot)
             self._publisher.publish(self._trainer, results.latest, entry.step)
         findings: list[Finding] = []
@@ -127,7 +129,11 @@ class Run:
         for logger in self._trainer.loggers if self._settings.histograms and self._is_speaker else ():
             if write := histogram_writer(logger):
                 with self.guard(f"logging to {type(logger).__name__}"):
-                    write(logger, list(histograms_of(snapshot, self._settings.detail, self._settings.prefix)), snapshot.step)
+                    write(
+                        logger,
+                        list(histograms_of(snapshot, self._settings.detail, self._settings.prefix)),
+                        snapshot.step,
+                    )
 
     def save(self, *, after_exception: bool = False) -> None:
         """Bring the history and the results up to date. It runs no collective."""

@@ -16,7 +16,9 @@ def activation_growth(sample: Sample, memory: Memory, factor: float) -> Suspicio
     if not layers:
         return None
     names, rms = [sample.names[part] for part in layers], sample.outputs("rms")[layers]
-    first, peaks, kept = (memory.setdefault(key, type_()) for key, type_ in (("first", dict), ("peaks", dict), ("kept", list)))
+    first, peaks, kept = (
+        memory.setdefault(key, type_()) for key, type_ in (("first", dict), ("peaks", dict), ("kept", list))
+    )
     is_recent = memory.get("count", 0) >= 5 and sample.step - memory["step"] <= max(1, sample.step // 10)
     for name, value in zip(names, rms.tolist(), strict=True):
         first.setdefault(name, value)
@@ -25,7 +27,9 @@ def activation_growth(sample: Sample, memory: Memory, factor: float) -> Suspicio
         return np.array([values.get(name, first[name]) for name in names])
 
     start, latest = column(first), column(peaks)
-    earlier = column(next((values for step, values in reversed(kept) if step <= max(sample.step // _SPAN, kept[0][0])), {}))
+    earlier = column(
+        next((values for step, values in reversed(kept) if step <= max(sample.step // _SPAN, kept[0][0])), {})
+    )
     peaks.update(zip(names, np.maximum(latest, rms).tolist(), strict=True))
     memory.update(step=sample.step, count=memory.get("count", 0) + 1)
     if not kept or sample.step >= 1.5 * kept[-1][0]:

@@ -94,7 +94,9 @@ class Examiner:
             with np.errstate(all="ignore"):
                 suspicion = CHECKS[name].examine(sample, self._memory[name]["own"], threshold)
             if self._is_news(name, suspicion) and (s := suspicion):
-                findings.append(Finding(name, sample.step, s.scope, s.source, s.value, s.reference, s.message, s.advice))
+                findings.append(
+                    Finding(name, sample.step, s.scope, s.source, s.value, s.reference, s.message, s.advice)
+                )
             if name == "nonfinite" and suspicion:  # Every other statistic of this step is void.
                 break
         return findings

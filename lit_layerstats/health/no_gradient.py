@@ -39,7 +39,9 @@ def no_gradient(sample: Sample, memory: Memory, samples: float) -> Suspicion | N
         return None
     last = cut_off[-1]
     following = order[order.index(last) + 1 :][:1]
-    if any(sample.parts.is_hidden[p] and streaks[names[p]] >= streaks[names[last]] < _DOUBT * samples for p in following):
+    if any(
+        sample.parts.is_hidden[p] and streaks[names[p]] >= streaks[names[last]] < _DOUBT * samples for p in following
+    ):
         return None
     return Suspicion(
         names[last],

@@ -5,7 +5,9 @@ import numpy as np
 from lit_layerstats.health.sample import Memory, Sample, Suspicion
 from lit_layerstats.metrics.snapshot import Floats
 
-_FORWARD = "Look there for a division by zero, the log or root of a negative, a fully masked softmax or an fp16 overflow."
+_FORWARD = (
+    "Look there for a division by zero, the log or root of a negative, a fully masked softmax or an fp16 overflow."
+)
 _BACKWARD = "Look there for an op with no finite derivative, such as sqrt or norm at 0, or `where` over a NaN branch."
 _STEP = "Check the optimizer's settings: an eps of 0 or one too small for fp16, or a learning rate that isn't finite."
 
@@ -58,7 +60,9 @@ def nonfinite(sample: Sample, memory: Memory, tolerated: float) -> Suspicion | N
     # A loss scaler overflows now and then by design. Once it has given up scaling, that is no longer the cause.
     if (not facts.is_loss_scaled or facts.has_scale_collapsed) and (spoilt := sample.in_order(gradients > tolerated)):
         name = sample.names[spoilt[-1]]
-        message = f"The gradient went non-finite at step {step}, in the backward pass: first in {name}, with a finite loss."
+        message = (
+            f"The gradient went non-finite at step {step}, in the backward pass: first in {name}, with a finite loss."
+        )
         return found(name, "grad", gradients[spoilt[-1]], message, _BACKWARD)
 
     moved = np.maximum(after, sample.share(sample.by_tensor("update", "nonfinite_frac"), trainable))

@@ -45,7 +45,9 @@ class Parts:
         index = {name: i for i, name in enumerate(self.names)}
         self.of_tensor = np.array([index[tensor.parent] for tensor in layout.tensors], np.intp)
         self.sizes = np.array([tensor.size for tensor in layout.tensors], np.float64)
-        self.is_matrix = np.array([sum(n > 1 for n in t.shape or ()) > 1 and not t.is_bias for t in layout.tensors], bool)
+        self.is_matrix = np.array(
+            [sum(n > 1 for n in t.shape or ()) > 1 and not t.is_bias for t in layout.tensors], bool
+        )
         self.has_norms = any(tensor.component == "norm" for tensor in layout.tensors)
         rows = {output.scope: row for row, output in enumerate(layout.outputs)}
         self.output_rows = np.array([rows.get(name, -1) for name in self.names], np.intp)
@@ -102,4 +104,6 @@ class Sample:
 
     def listing(self, parts: list[int]) -> str:
         names = [self.names[part] for part in parts]
-        return ", ".join(names) if len(names) <= 4 else f"{names[0]}, {names[1]}, ..., {names[-1]} ({len(names)} in all)"
+        return (
+            ", ".join(names) if len(names) <= 4 else f"{names[0]}, {names[1]}, ..., {names[-1]} ({len(names)} in all)"
+        )

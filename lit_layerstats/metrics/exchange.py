@@ -34,7 +34,9 @@ def merge_over_ranks(readings: StepReadings, plan: Plan, add_up: Callable[[Tenso
     lengths += [(len(holder[key]) + 1) // 2 for holder, key in marks]
     buffer = torch.zeros(sum(lengths), dtype=torch.int64, device=plan.device)
     parts = buffer.split(lengths)
-    moments = [part.view(torch.float64).view(entry[2], -1, WIDTH) for entry, part in zip(tables, parts[::2], strict=False)]
+    moments = [
+        part.view(torch.float64).view(entry[2], -1, WIDTH) for entry, part in zip(tables, parts[::2], strict=False)
+    ]
     buckets, counts = parts[1 : 2 * len(tables) : 2], [part.view(torch.int32) for part in parts[2 * len(tables) :]]
 
     for (holder, key, places, _), stack, bucket_counts in zip(tables, moments, buckets, strict=True):
@@ -78,9 +80,13 @@ def move_to_host(steps: Sequence[StepReadings]) -> None:
     ]
     if slots:
         joined = torch.cat([holder[key].flatten().double() for holder, key in slots]).cpu()
-        for (holder, key), part in zip(slots, joined.split([holder[key].numel() for holder, key in slots]), strict=True):
+        for (holder, key), part in zip(
+            slots, joined.split([holder[key].numel() for holder, key in slots]), strict=True
+        ):
             holder[key] = part.view(holder[key].shape)
 
 
 def size_in_bytes(readings: StepReadings) -> int:
-    return sum(value.nbytes for source in readings.values() for value in (*source.tables.values(), *source.marks.values()))
+    return sum(
+        value.nbytes for source in readings.values() for value in (*source.tables.values(), *source.marks.values())
+    )

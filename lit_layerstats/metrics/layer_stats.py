@@ -129,5 +129,7 @@ def _read_out(
     blocks = table.cpu().unflatten(0, (len(sources), len(layout.tensors)))
     stats = {source: roll_up(block, layout.scopes_at[detail]) for source, block in zip(sources, blocks, strict=True)}
     if "grad" in stats and not stats["grad"].values["size"].any():
-        notices.warn("grad", "every .grad is None, so there are no `grad` keys: measure after backward(), before zero_grad()")
+        notices.warn(
+            "grad", "every .grad is None, so there are no `grad` keys: measure after backward(), before zero_grad()"
+        )
     return as_tensors(flatten(stats, detail=detail))

@@ -32,7 +32,9 @@ class Optim(Source):
         states, plan = self.training.states(), self.plan
         names = sorted(states)
         if plan.ranks.world_size > 1 and len(names) > _SLOTS:
-            self.step.notices.warn(NAMES, f"on several ranks `optim` has room for {_SLOTS} states, not {names[_SLOTS:]}")
+            self.step.notices.warn(
+                NAMES, f"on several ranks `optim` has room for {_SLOTS} states, not {names[_SLOTS:]}"
+            )
             names = names[:_SLOTS]
         headers = np.zeros((max(len(names), len(self.readings.tables)), _HEADER), np.int32)
         for slot, name in enumerate(names):

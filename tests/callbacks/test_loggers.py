@@ -76,11 +76,16 @@ def test_the_default_keys_are_full_for_global_scopes_and_brief_for_layers():
     assert watcher.latest == {}
     trainer(watcher).fit(Task(), loader())
     brief = [f"{source}{name}" for source in ("", "grad/", "update/", "act/") for name in ("rms", "absmax")]
-    assert {key.removeprefix("stats/layer_0/") for key in watcher.latest if "layer_0" in key} == {*brief, "update/ratio"}
+    assert {key.removeprefix("stats/layer_0/") for key in watcher.latest if "layer_0" in key} == {
+        *brief,
+        "update/ratio",
+    }
     assert {"stats/global_mlp/std", "stats/global_global/act/kurtosis"} <= watcher.latest.keys()
 
 
-@pytest.mark.parametrize(("own", "trainers", "steps"), [(None, 3, [2, 5]), (2, 50, [1, 3, 5]), (0, 1, []), (None, 0, [])])
+@pytest.mark.parametrize(
+    ("own", "trainers", "steps"), [(None, 3, [2, 5]), (2, 50, [1, 3, 5]), (0, 1, []), (None, 0, [])]
+)
 def test_steps_are_logged_at_the_interval(own, trainers, steps):
     fit = trainer(monitor(every_n_train_steps=own), max_steps=6, log_every_n_steps=trainers)
     fit.fit(Task(), loader())

@@ -60,7 +60,10 @@ class Ops(TorchDispatchMode):
 
 
 def attachments(task):
-    return [(list(vars(module)), len(module._forward_hooks), len(module._forward_pre_hooks)) for module in task.net.modules()]
+    return [
+        (list(vars(module)), len(module._forward_hooks), len(module._forward_pre_hooks))
+        for module in task.net.modules()
+    ]
 
 
 def test_an_unsampled_step_has_no_op_and_no_hook_of_ours():

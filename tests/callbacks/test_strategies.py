@@ -102,7 +102,9 @@ def test_every_strategy_gives_the_values_of_one_process(name, accumulation):
 
 def fit_with_histograms(**options):
     size = 8 // options.get("devices", 1)
-    return logged(Task(), loader(size), full_monitor(histograms=True, sources=["weight", "act"]), max_steps=1, **options)
+    return logged(
+        Task(), loader(size), full_monitor(histograms=True, sources=["weight", "act"]), max_steps=1, **options
+    )
 
 
 def test_histograms_merge_over_ranks():

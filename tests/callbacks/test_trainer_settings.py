@@ -54,7 +54,9 @@ def test_a_loss_scale_changes_nothing(fused):
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_skipped_step_shows_its_overflow_and_no_update_and_is_no_finding(fused):
     watcher = monitor()
-    steps = logged(Task(partial(torch.optim.AdamW, fused=fused)), loader(), watcher, plugins=scaler(2.0**24), max_steps=12)
+    steps = logged(
+        Task(partial(torch.optim.AdamW, fused=fused)), loader(), watcher, plugins=scaler(2.0**24), max_steps=12
+    )
     assert steps[0]["model/grad/nonfinite_frac"] > 0 == steps[0]["model/update/norm_l2"]
     assert steps[11]["model/grad/nonfinite_frac"] == 0 < steps[11]["model/update/norm_l2"]
     assert watcher.findings == []
