@@ -2,11 +2,12 @@
 
 import lightning as L
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
 from lit_layerstats import LayerStatsMonitor
 
@@ -88,14 +89,22 @@ def examples(count=32, length=6):
     ]
 
 
-class InOrder(SequentialSampler):
-    pass
+class InTurns(DistributedSampler):
+    """Deals the examples out in order, to as many ranks as there are once the Trainer has started them."""
+
+    def __init__(self, count, replicas):
+        self.count, self.replicas = count, replicas
+
+    def __iter__(self):
+        rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        return iter(range(rank // self.replicas, self.count, world // self.replicas))
+
+    def __len__(self):
+        return len(list(iter(self)))
 
 
-def loader(batch_size=8, count=32):
-    """Lightning doesn't shuffle a loader with a sampler of its own, so ranks cut the batches of one process."""
-    data = examples(count)
-    return DataLoader(data, batch_size=batch_size, sampler=InOrder(data))
+def loader(batch_size=8, count=32, replicas=1):
+    return DataLoader(examples(count), batch_size=batch_size, sampler=InTurns(count, replicas))
 
 
 class Recorder(Logger):

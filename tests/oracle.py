@@ -1,9 +1,9 @@
 """The statistics by SciPy and NumPy in float64, and the accuracy that is promised against them."""
 
 import numpy as np
+import pytest
 import scipy.stats
 import torch
-from pytest import approx
 
 
 def as_array(tensor):
@@ -40,10 +40,12 @@ def assert_matches(values, expected, stem="", *, rel=0.0):
     for name, value in expected.items():
         found = float(values[stem + name])
         if name == "mean":
-            assert found == approx(value, rel=0, abs=max(rel, 1e-5) * expected["rms"]), stem + name
+            assert found == pytest.approx(value, rel=0, abs=max(rel, 1e-5) * expected["rms"]), stem + name
         elif name == "kurtosis":
-            assert found + 3 == approx(value + 3, rel=max(rel, 1e-3)), stem + name
+            assert found + 3 == pytest.approx(value + 3, rel=max(rel, 1e-3)), stem + name
         elif name in ("std", "rms", "norm_l1", "norm_l2", "ratio"):
-            assert found == approx(value, rel=max(rel, 1e-5), abs=0), stem + name
+            assert found == pytest.approx(value, rel=max(rel, 1e-5), abs=0), stem + name
         else:
-            assert found == approx(value, rel=0, abs=rel * (expected["absmax"] if "m" in name else 1)), stem + name
+            assert found == pytest.approx(value, rel=0, abs=rel * (expected["absmax"] if "m" in name else 1)), (
+                stem + name
+            )

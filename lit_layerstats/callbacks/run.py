@@ -58,14 +58,17 @@ class Run:
         self._examiner = Examiner(settings.thresholds)
         self._recording: Recording | None = None
         self._last: Snapshot | None = None
-        self._must_stop = False
+        self._has_started = self._must_stop = False
         results.layout = self.sampling.plan.layout
 
     def start_training(self) -> None:
         """By now every strategy has restored the checkpoint."""
+        self._examiner = Examiner(self._settings.thresholds, self._results.memory)
+
+    def _start_recording(self, step: int) -> None:
+        """Only at the first batch has Lightning settled which step a resumed run goes on from."""
         trainer, settings, results = self._trainer, self._settings, self._results
-        step = trainer_access.current_step(trainer)
-        self._examiner = Examiner(settings.thresholds, results.memory)
+        self._has_started = True
         is_throwaway = trainer_access.is_dev_run(trainer) and settings.dirpath is None
         if settings.history and self._is_speaker and not is_throwaway:
             with self.guard("writing the history"):
@@ -77,6 +80,8 @@ class Run:
     def start_batch(self, batch: object) -> None:
         trainer = self._trainer
         step, logged = trainer_access.current_step(trainer), is_logged(trainer, self._settings.every_n_train_steps)
+        if not self._has_started:
+            self._start_recording(step)
         if logged or self._settings.record_every_step or self._is_early(step):
             self.sampling.start_batch(batch, step, is_logged=logged)
         elif self.sampling.sampler is not None:

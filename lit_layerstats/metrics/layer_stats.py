@@ -71,19 +71,19 @@ class HiddenLayerStats(Metric):
     ) -> None:
         super().__init__(name, **kwargs)
         self.sources, self.detail = check_sources(sources, _OUTSIDE_A_TRAINER), check_detail(detail)
-        self._cache = LayoutCache(Overrides.of(layers, components, exclude))
+        self._layouts = LayoutCache(Overrides.of(layers, components, exclude))
         self._notices = Notices()
         self.register_state("table", empty(0), dist_reduce_fx=partial(_merge_ranks, len(self.sources)))
         # A MetricCollection updates only one of the metrics whose states are equal, and the rest would have no layout.
         self.register_state("identity", torch.tensor(list(os.urandom(8))), dist_reduce_fx="max")
 
     def update(self, model: nn.Module) -> None:
-        cache = copy(self._cache)
+        cache = copy(self._layouts)
         view = cache.view(model)
         if len(self.table) and view.layout is not self._layout and view.layout != self._layout:
             raise ValueError(f"{self.name} has pooled a model with other parameters than this one: call reset() first")
         table = _summarize(view, self.sources, self._notices)
-        self._cache = cache
+        self._layouts = cache
         self.table = merge(self.table.to(table.device), table) if len(self.table) else table
 
     def compute(self) -> dict[str, Tensor]:
@@ -93,7 +93,7 @@ class HiddenLayerStats(Metric):
 
     @property
     def _layout(self) -> Layout | None:
-        return self._cache.layout
+        return self._layouts.layout
 
 
 def _merge_ranks(sources: int, tables: Tensor) -> Tensor:

@@ -144,7 +144,12 @@ trainer:
   accelerator: cpu
   callbacks:
     - class_path: lit_layerstats.LayerStatsMonitor
-      init_args: {sources: [grad], every_n_train_steps: 1, stats: [rms], checks: {dead_units: false}, layers: ["net.layers.{}"]}
+      init_args:
+        sources: [grad]
+        every_n_train_steps: 1
+        stats: [rms]
+        checks: {dead_units: false}
+        layers: ["net.layers.{}"]
 """)
     monkeypatch.setattr("sys.argv", ["train"])
     cli = LightningCLI(Configured, args=["fit", "--config", "config.yaml"])

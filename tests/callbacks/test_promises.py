@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from lit_layerstats import LayerStatsWarning
 from lit_layerstats.callbacks import sampling
@@ -19,7 +19,9 @@ from tests.models import Task, full_monitor, loader, logged, monitor, trainer
 
 SELECTIVE = {
     "use_reentrant": False,
-    "context_fn": partial(create_selective_checkpoint_contexts, lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE),
+    "context_fn": partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default, torch.ops.aten.sum.default]
+    ),
 }
 
 

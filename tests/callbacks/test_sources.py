@@ -75,7 +75,9 @@ def test_an_in_place_op_after_a_layer_is_not_seen_and_loses_no_gradient():
             return x.sum()
 
     task = InPlace()
-    values = logged(task, [torch.randn(2, 3, 4)], full_monitor(layers=["net.{}"]), max_steps=1)[0]
+    values = logged(task, DataLoader(torch.randn(2, 3, 4), batch_size=2), full_monitor(layers=["net.{}"]), max_steps=1)[
+        0
+    ]
     assert_matches(values, reference(task.outputs[3]), "layer_3/act/")
     assert values["layer_3/act_grad/mean"] == 2
 

@@ -85,7 +85,7 @@ def fit_case(name, accumulation):
     strategy = make_strategy()
     data_ranks = getattr(strategy, "_data_parallel_size", world)
     options = {"strategy": strategy, "devices": world, "accumulate_grad_batches": accumulation}
-    return logged(make_task(), loader(8 // data_ranks // accumulation), **options)
+    return logged(make_task(), loader(8 // data_ranks // accumulation, replicas=world // data_ranks), **options)
 
 
 @cache

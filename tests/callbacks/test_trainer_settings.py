@@ -8,10 +8,23 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lit_layerstats import LayerStatsWarning, load_history
 from tests.callbacks.by_hand import assert_describes, step_by_hand
-from tests.models import Net, Task, adamw, assert_same_steps, full_monitor, loader, logged, loss_of, monitor, trainer
+from tests.models import (
+    Net,
+    Task,
+    adamw,
+    assert_same_steps,
+    examples,
+    full_monitor,
+    loader,
+    logged,
+    loss_of,
+    monitor,
+    trainer,
+)
 from tests.oracle import assert_matches, reference
 
 
@@ -157,7 +170,10 @@ def test_weight_averaging_adds_no_copy_to_the_statistics():
 
 
 def test_a_resume_mid_epoch_continues_the_steps_and_the_history():
-    data, saver = list(loader())[:1] * 10, ModelCheckpoint("saved", "{step}", every_n_train_steps=3, save_top_k=-1)
+    data, saver = (
+        DataLoader(examples(8) * 10, batch_size=8),
+        ModelCheckpoint("saved", "{step}", every_n_train_steps=3, save_top_k=-1),
+    )
     first = trainer(monitor(history=True), saver, enable_checkpointing=True, max_steps=5)
     first.fit(Task(), data)
     second = trainer(monitor(history=True), max_steps=7)

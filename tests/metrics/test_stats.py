@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import default_collate
 from torchmetrics import MetricCollection
 
 from lit_layerstats import (
@@ -16,7 +17,7 @@ from lit_layerstats import (
     compute_layer_metrics,
     compute_tensor_stats,
 )
-from tests.models import Net, loader, loss_of
+from tests.models import Net, examples, loss_of
 from tests.oracle import assert_matches, reference
 from tests.ranks import run_on_ranks
 
@@ -24,7 +25,7 @@ from tests.ranks import run_on_ranks
 def net_with_gradients():
     torch.manual_seed(0)
     net = Net()
-    loss_of(net, next(iter(loader()))).backward()
+    loss_of(net, default_collate(examples(8))).backward()
     return net
 
 
@@ -118,7 +119,7 @@ def measure_on_ranks():
     whole.update(cut)
     torch.manual_seed(0)
     sharded = fully_shard(Net(), mesh=mesh)
-    loss_of(sharded, next(iter(loader()))).backward()
+    loss_of(sharded, default_collate(examples(8))).backward()
     results = {"own": own.compute(), "whole": whole.compute(), "cut": compute_tensor_stats(cut)}
     results["masked"] = compute_tensor_stats(cut, torch.arange(8) > 2)
     results["partial"] = compute_tensor_stats(DTensor.from_local(torch.tensor([1.5, 2.0]), mesh, [Partial()]))
