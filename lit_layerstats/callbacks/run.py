@@ -154,7 +154,7 @@ class Run:
     def summary(self) -> str:
         lines = [layer_table(self._last)] if self._last else ["No step was sampled."]
         if self._settings.thresholds:
-            lines += map(str, self._results.findings or ["No findings."])
+            lines += list(map(str, self._results.findings)) or ["No findings."]
         if self._recording is not None:
             lines.append(f"History: {self._recording.writer.path}")
         return "\n".join(filter(None, lines))

@@ -77,7 +77,7 @@ class Sampling:
                 found = self._training()
                 self.plan, training = self._plan_for(found), found
             plan = replace(self.plan, histograms=self._settings.histograms and is_logged)
-            context = training and Step(plan, training, self._guard, self._notices)
+            context = Step(plan, training, self._guard, self._notices) if training else None
             self.sampler = Sampler(plan, self._settings.readers, self._guard, context)
         self._during_batch.callback(self.sampler.end_batch)
         self.sampler.start_batch(batch)
@@ -93,8 +93,11 @@ class Sampling:
         """Lightning doesn't announce the step of an optimizer from `optimizers(use_pl_optimizer=False)`."""
         closure: Callable[[], Any] | None = kwargs.get("closure") or next(filter(callable, args[1:]), None)
         sampler = self.sampler
-        if sampler is None or closure is None:
-            return sampler and sampler.before_step(optimizer)
+        if sampler is None:
+            return None
+        if closure is None:
+            sampler.before_step(optimizer)
+            return None
 
         def closure_then_read() -> Any:
             loss = closure()

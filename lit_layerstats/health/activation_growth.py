@@ -51,8 +51,8 @@ def activation_growth(sample: Sample, memory: Memory, factor: float) -> Suspicio
                 "act",
                 float(rms[origin]),
                 float(reference[origin]),
-                f"{names[origin]}'s output rms has grown to {rms[origin]:.3g} at step {sample.step}, {growth[origin]:.0f} "
-                f"times its earlier {reference[origin]:.3g}; that is where the growth starts.",
+                f"{names[origin]}'s output rms has grown to {rms[origin]:.3g} at step {sample.step}, "
+                f"{growth[origin]:.0f} times its earlier {reference[origin]:.3g}; the growth starts there.",
                 "Check the learning rate and weight decay, and look there for a missing norm or an unbounded scale.",
             )
     return None

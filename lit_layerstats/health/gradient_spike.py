@@ -23,7 +23,7 @@ def gradient_spike(sample: Sample, memory: Memory, factor: float) -> Suspicion |
     is_gap = sample.step - memory.get("step", sample.step) > 1
     memory["gaps"] = memory.get("gaps", 0) + is_gap
     memory.update(step=sample.step, record=max(record, total), recent=max(recent * _FADING, total))
-    for part in np.flatnonzero(norms):
+    for part in np.flatnonzero(norms).tolist():
         past[sample.names[part]] = (float(max(peaks[part] * _FADING, norms[part])), int(counts[part]) + 1)
 
     factor *= _EARLY_DOUBT if is_gap and memory["gaps"] <= _EARLY_GAPS else 1
@@ -46,5 +46,5 @@ def gradient_spike(sample: Sample, memory: Memory, factor: float) -> Suspicion |
         float(peaks[part]),
         f"{sample.names[part]}'s gradient norm jumped to {norms[part]:.3g} at step {step}, {rises[part]:.0f} times its "
         f"recent peak of {peaks[part]:.3g}; the layers after it were calm.",
-        "Look there for a division by a small number or a near-constant input to a norm, and consider gradient_clip_val.",
+        "Look there for a division by a small number or a near-constant input to a norm; try gradient_clip_val.",
     )

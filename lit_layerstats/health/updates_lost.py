@@ -34,7 +34,8 @@ def updates_lost(sample: Sample, memory: Memory, limit: float) -> Suspicion | No
         "update",
         float(lost[worst]),
         limit,
-        f"{lost[worst]:.0%} of {sample.names[worst]}'s weights have a gradient but didn't change at step {sample.step}: "
-        f"the update is lost to rounding. Over the limit of {limit:.0%}: {sample.listing(sample.in_order(over))}.",
+        f"{lost[worst]:.0%} of {sample.names[worst]}'s weights have a gradient but didn't change at step "
+        f"{sample.step}: the update is lost to rounding. Over the limit of {limit:.0%}: "
+        f"{sample.listing(sample.in_order(over))}.",
         advice if is_coarse[worst] else "Raise the learning rate.",
     )

@@ -173,7 +173,7 @@ class Metric(torchmetrics.Metric):
             )
         super()._sync_dist(*args, **kwargs)
 
-    def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = "") -> nn.Module:  # type: ignore[override]
+    def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = "") -> nn.Module:
         """Follow a parent's device, but never its dtype."""
         if self._dtype_convert:
             return super()._apply(fn)

@@ -30,7 +30,7 @@ class Sampler:
 
     def __init__(self, plan: Plan, names: Sequence[str], guard: Guard, step: Step | None) -> None:
         self.plan, self._names, self._guard = plan, names, guard
-        self._training = step and step.training
+        self._training = step.training if step else None
         self._sources: dict[str, Source] = {}
         self._stepped: set[int] = set()
         for name in names if step else ():

@@ -86,8 +86,8 @@ class Training:
 
     def is_unscaled(self, optimizer: Any) -> bool:
         # Fused optimizers unscale inside their own step.
-        state = self._scaler and self._scaler._per_optimizer_states.get(id(optimizer))
-        return bool(state) and state["stage"].name != "READY"
+        state = None if self._scaler is None else self._scaler._per_optimizer_states.get(id(optimizer))
+        return state is not None and state["stage"].name != "READY"
 
     def precision(self, row: int) -> torch.dtype:
         """The type in which a parameter's updates are added up."""

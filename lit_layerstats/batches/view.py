@@ -1,0 +1,117 @@
+"""A batch on the host, with its conventions settled: what the checks and the report read."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_layerstats.batches.conventions import Conventions
+from lit_layerstats.batches.reading import Entries, read_entries
+from lit_layerstats.batches.structure import Structure
+
+Flags = NDArray[np.bool_]
+Integers = NDArray[np.int64]
+
+
+class View:
+    def __init__(self, batch: object, conventions: Conventions) -> None:
+        self.given = conventions
+        self.entries = entries = _on_host(read_entries(batch, conventions))
+        self.structure = structure = Structure(entries, conventions)
+        self.ids: Integers = entries.ids.numpy()
+        self.real, self.starts, self.firsts = (f.numpy() for f in (structure.real, structure.starts, structure.firsts))
+        self.labelled, self.targets = structure.labelled.numpy(), structure.targets.numpy()
+        self.labels: Integers | None = self.array("labels")
+        self.context = None if structure.context is None else structure.context.numpy()
+        self.ignore_index = int(structure.ignore_index)
+        self.pad = conventions.pad_token_id
+        if self.pad is None and not structure.shown_pad.isnan():
+            self.pad = int(structure.shown_pad)
+        self.objective = conventions.objective or self._shown_objective()
+
+    def array(self, role: str) -> Any:
+        return self.entries.tensors[role].numpy() if role in self.entries.tensors else None
+
+    def name(self, role: str) -> str:
+        return str(self.entries.names.get(role, role))
+
+    def previous(self, role: str) -> Any:
+        return self.structure.previous(self.entries.tensors[role]).numpy()
+
+    @cached_property
+    def layout(self) -> str:
+        if self.entries.is_multi_sequence:
+            return "multi_sequence"
+        is_packed = self.entries.names.keys() & {"sequence_ids", "cu_seqlens"} or (self.starts != self.firsts).any()
+        return "packed" if is_packed else "padded"
+
+    @property
+    def has_token_labels(self) -> bool:
+        """Whether each token has a label of its own."""
+        return self.labels is not None and self.labels.shape == self.ids.shape and self.objective != "seq2seq"
+
+    @cached_property
+    def span(self) -> Flags:
+        return span_of(self.real)
+
+    @cached_property
+    def start_places(self) -> Integers:
+        """Of each sequence, in the flattened batch."""
+        return np.flatnonzero(self.starts)
+
+    @cached_property
+    def lengths(self) -> Integers:
+        """Of each sequence."""
+        if not len(self.start_places):
+            return self.start_places
+        return np.add.reduceat(self.real.ravel().view(np.uint8), self.start_places, dtype=np.int32).astype(np.int64)
+
+    def spread(self, values: Any) -> Any:
+        """From a value for each sequence to one for each token."""
+        counts = np.diff(self.start_places, prepend=0, append=self.ids.size)
+        return np.repeat(np.concatenate([np.zeros(1, values.dtype), values]), counts).reshape(self.ids.shape)
+
+    def _shown_objective(self) -> str | None:
+        structure, labels = self.structure, self.labels
+        if self.entries.is_multi_sequence:
+            return "masked"
+        if labels is None:
+            return None
+        if "decoder_input_ids" in self.entries.names:
+            return "seq2seq"
+        if structure.looks_causal:
+            return "causal"
+        is_aligned = labels.shape == self.ids.shape
+        judged = self.labelled & self.real if is_aligned else self.labelled
+        if 2 * (count := int(structure.repeats(1).count_nonzero())) > np.count_nonzero(judged) and count > 1:
+            return "causal_shifted"
+        if not is_aligned:
+            return "seq2seq"
+        inputs = self.ids[judged][:1000]
+        mask_token = self.given.special("mask")
+        if mask_token is not None and (inputs == mask_token).any():
+            return "masked"
+        return "masked" if len(inputs) > 4 and np.mean(inputs == np.median(inputs)) > 0.6 else None
+
+
+def _on_host(entries: Entries) -> Entries:
+    return replace(entries, tensors={role: tensor.cpu() for role, tensor in entries.tensors.items()})
+
+
+def span_of(flags: Flags) -> Flags:
+    """From each row's first flag to its last."""
+    width = flags.shape[1]
+    places = np.arange(width, dtype=np.int32)
+    first, end = flags.argmax(1), (width - flags[:, ::-1].argmax(1)) * flags.any(1)
+    return np.asarray((places >= first[:, None].astype(np.int32)) & (places < end[:, None].astype(np.int32)))
+
+
+def before(flags: Flags, steps: int = 1) -> Flags:
+    """At each place, the flag of the place `steps` earlier."""
+    return np.pad(flags, ((0, 0), (steps, 0)))[:, : flags.shape[1]]
+
+
+def after(flags: Flags) -> Flags:
+    return np.pad(flags, ((0, 0), (0, 1)))[:, 1:]

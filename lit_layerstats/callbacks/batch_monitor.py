@@ -1,0 +1,165 @@
+"""The callback for token batches."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lit_layerstats._guard import Guard
+from lit_layerstats._warnings import Notices
+from lit_layerstats.batches.analysis import find_problems
+from lit_layerstats.batches.conventions import conventions_of
+from lit_layerstats.batches.view import View
+from lit_layerstats.callbacks import trainer_access
+from lit_layerstats.callbacks.base import STATE_FORMAT, Callback, is_readable
+from lit_layerstats.callbacks.handback import Handback
+from lit_layerstats.callbacks.publish import Publisher
+from lit_layerstats.callbacks.schedule import check_interval, is_logged
+from lit_layerstats.layout import check_prefix
+from lit_layerstats.metrics.batch_stats import COUNTS, count_batch, merge_counts, read_counts
+
+
+class BatchMonitor(Callback):
+    """Logs the counts of `BatchStats` for each logged step, with running totals, and analyses the first batches.
+
+    Args:
+        every_n_train_steps: How often to log; 0 for never. None follows the Trainer's `log_every_n_steps`.
+        check_first_n_batches: How many batches of each rank go through `analyze_batch`.
+        strict: Whether a problem in them raises a ValueError on all ranks, rather than a warning.
+        prefix: Goes before every key.
+        conventions: Those of `analyze_batch`.
+    """
+
+    def __init__(
+        self,
+        *,
+        every_n_train_steps: int | None = None,
+        check_first_n_batches: int = 2,
+        strict: bool = False,
+        prefix: str = "batch/",
+        **conventions: Any,
+    ) -> None:
+        if type(check_first_n_batches) is not int or check_first_n_batches < 0:
+            raise ValueError(f"check_first_n_batches must be a whole number, 0 or more; got {check_first_n_batches!r}")
+        self.prefix = check_prefix(prefix)
+        self._interval, self._conventions = check_interval(every_n_train_steps), conventions_of(conventions)
+        self._to_check, self._strict = check_first_n_batches, strict
+        self._handback = Handback()
+        self._start_fit()
+
+    def _start_fit(self) -> None:
+        self._guard, self._notices = Guard(), Notices()
+        self._publisher = Publisher(self._guard)
+        self._checked = 0
+        self._latest: dict[str, float] = {}
+        self._totals, self._is_whole = [0, 0], True
+        # This rank's counts: of the present step, and of all steps since the ranks last added theirs up.
+        self._counts: Tensor | None = None
+        self._has_failed, self._world_size = False, 1
+
+    @property
+    def latest(self) -> dict[str, float]:
+        """The keys and values of the last logged step."""
+        self._take_handback()
+        return self._latest
+
+    def _take_handback(self) -> None:
+        if (results := self._handback.receive()) is not None:
+            self._latest, self._totals, self._is_whole = results
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._take_handback()
+        if stage == "fit":
+            totals = self._totals, self._is_whole
+            self._start_fit()
+            if trainer_access.current_step(trainer):  # A second fit that goes on counting steps.
+                self._totals, self._is_whole = totals
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._world_size = trainer_access.ranks_of(trainer).world_size
+        self._counts = torch.zeros(2, COUNTS, dtype=torch.int64, device=trainer.strategy.root_device)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._checked < self._to_check:
+            self._checked += 1
+            self._check(trainer, batch, batch_idx)
+        if self._counts is not None and trainer_access.holds_own_data(trainer):
+            with self._guard("counting a batch's tokens") as outcome:
+                counts = count_batch(batch, self._conventions).to(
+                    self._counts.device, non_blocking=self._counts.is_cuda
+                )
+                self._counts = torch.stack([merge_counts(torch.stack([row, counts])) for row in self._counts])
+            self._has_failed |= outcome.failed
+
+    def _check(self, trainer: Trainer, batch: object, index: int) -> None:
+        found: dict[str, str] = {}
+        with self._guard("analysing a batch"):
+            try:
+                for problem in find_problems(View(batch, self._conventions)).listed:
+                    found.setdefault(problem.code, f"[{problem.code}] {problem.message}")
+            except ValueError as error:  # Without `strict`, counting is about to say the same.
+                found = {"unreadable": str(error)} if self._strict else {}
+        place = f"batch {index}" + f" on rank {trainer.global_rank}" * (self._world_size > 1)
+        if not self._strict:
+            for code, message in found.items():
+                self._notices.warn(code, f"{place}: {message}")
+            return
+        verdicts = [f"{place}: {' '.join(found.values())}" if found else ""] * self._world_size
+        if self._world_size > 1:
+            dist.all_gather_object(verdicts, verdicts[0])
+        if any(verdicts):
+            raise ValueError(f"BatchMonitor(strict=True) found a problem in {next(filter(None, verdicts))}")
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._counts is None or not trainer_access.ends_step(trainer):
+            return
+        if is_logged(trainer, self._interval):
+            values = self._add_up()
+            if self._is_whole:
+                values |= {"total_tokens": float(self._totals[0]), "total_targets": float(self._totals[1])}
+            self._latest = {self.prefix + name: value for name, value in values.items()}
+            self._publisher.publish(trainer, self._latest, trainer_access.current_step(trainer))
+        self._counts[0] = 0
+
+    def _add_up(self) -> dict[str, float]:
+        """Brings the totals up to date, and gives the present step's values. All ranks must call it."""
+        assert self._counts is not None
+        stack = self._counts.new_zeros(self._world_size, 3, COUNTS)
+        own = stack[dist.get_rank() if self._world_size > 1 else 0]
+        own[:2], own[2] = self._counts, self._has_failed
+        if self._world_size > 1:
+            dist.all_reduce(stack)
+        step, since, failed = (merge_counts(part).tolist() for part in stack.cpu().unbind(1))
+        self._counts[1], self._has_failed = 0, False
+        self._totals = [self._totals[0] + since[0], self._totals[1] + since[1]]
+        self._is_whole &= not any(failed)
+        return {} if any(failed) else read_counts(step)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._add_up()
+        self._counts = None
+        if trainer.is_global_zero:
+            with self._guard("handing the results back from a spawned process"):
+                self._handback.send((self._latest, self._totals, self._is_whole))
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._counts is not None and self._world_size == 1:
+            with self._guard("adding up the token counts"):
+                self._add_up()
+        self._counts = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Lightning saves a checkpoint on all ranks together. After an exception, totals are the last ones added up."""
+        self._take_handback()
+        if self._counts is not None:
+            self._add_up()
+        return {"format": STATE_FORMAT, "totals": list(self._totals), "is_whole": self._is_whole}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if is_readable(state_dict):
+            self._totals, self._is_whole = list(state_dict["totals"]), state_dict["is_whole"]

@@ -1,0 +1,73 @@
+"""How many tokens, targets and sequences batches hold."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_layerstats.batches.conventions import Conventions, conventions_of
+from lit_layerstats.batches.reading import read_entries
+from lit_layerstats.batches.structure import Structure
+from lit_layerstats.metrics.base import Metric
+from lit_layerstats.metrics.gathering import as_tensors
+
+# Tokens, targets, sequences and places, which add up, and the longest sequence.
+COUNTS = 5
+_METRIC_ARGUMENTS = (
+    "cumulative",
+    "compute_on_cpu",
+    "compute_with_cache",
+    "dist_sync_fn",
+    "dist_sync_on_step",
+    "distributed_available_fn",
+    "process_group",
+    "sync_on_compute",
+)
+
+
+class BatchStats(Metric):
+    """`tokens`, `targets`, `sequences`, `padding_frac`, `seq_len_mean` and `seq_len_max` since the last reset.
+
+    It takes the conventions of `analyze_batch` and the arguments of `Metric`. `update` never waits for the device.
+    """
+
+    full_state_update = True
+    counts: Tensor
+
+    def __init__(self, name: str | None = None, **conventions: Any) -> None:
+        super().__init__(name, **{key: conventions.pop(key) for key in _METRIC_ARGUMENTS if key in conventions})
+        self._conventions = conventions_of(conventions)
+        self.register_state("counts", torch.zeros(COUNTS, dtype=torch.int64), dist_reduce_fx=merge_counts)
+
+    def update(self, batch: object) -> None:
+        counts = count_batch(batch, self._conventions)
+        self.counts = merge_counts(torch.stack([self.counts.to(counts.device), counts]))
+
+    def compute(self) -> dict[str, Tensor]:
+        return as_tensors(read_counts(self.counts.tolist()))
+
+
+def count_batch(batch: object, conventions: Conventions) -> Tensor:
+    entries = read_entries(batch, conventions)
+    if entries.mismatches:
+        raise ValueError(entries.mismatches[0])
+    structure = Structure(entries, conventions)
+    real, numbers = structure.real.flatten().long(), structure.starts.flatten().cumsum(0)
+    longest = real.new_zeros(len(real) + 1).index_add_(0, numbers, real).max()
+    return torch.stack([real.sum(), structure.targets.sum(), numbers[-1], real.new_full((), len(real)), longest])
+
+
+def merge_counts(stack: Tensor) -> Tensor:
+    return torch.cat([stack[:, :-1].sum(0), stack[:, -1:].amax(0)])
+
+
+def read_counts(counts: list[int]) -> dict[str, float]:
+    tokens, targets, sequences, places, longest = map(float, counts)
+    return {
+        "tokens": tokens,
+        "targets": targets,
+        "sequences": sequences,
+        "padding_frac": (places - tokens) / max(places, 1),
+        "seq_len_mean": tokens / max(sequences, 1),
+        "seq_len_max": longest,
+    }
