@@ -65,9 +65,10 @@ def _compare(model: Model, view: View, rows: list[int], atol: float | None, prob
             gaps = (together - alone).abs().nan_to_num(torch.inf).masked_fill(is_same, 0).amax(1).cpu()
             if (over := gaps > limit).any():
                 text = (
-                    f"sequence {number - 1}'s outputs differ by up to {gaps.max():.3g} from those it has alone; expected "
-                    f"at most {limit:.2g}. Usually the model ignores the boundaries: transformers reads them from "
-                    "position_ids only with use_cache=False and no attention_mask. Positions that don't restart do it too."
+                    f"sequence {number - 1}'s outputs differ by up to {gaps.max():.3g} from those it has alone; "
+                    f"expected at most {limit:.2g}. Usually the model ignores the boundaries: transformers reads them "
+                    "from position_ids only with use_cache=False and no attention_mask. Positions that don't restart "
+                    "do it too."
                 )
                 problems.add("attention_leak", row, int(places[over][0]), text, count=int(over.sum()))
 
@@ -119,7 +120,9 @@ def _per_token(output: object, shape: tuple[int, ...]) -> Tensor:
     """The model's first output with a value for each token, as [rows, length, values]."""
     for value in [output, *fields_of(output).values()]:
         if isinstance(value, Tensor) and value.is_floating_point():
-            if value.shape[:2] == shape or (value.shape[:1] == (shape[0] * shape[1],) and value.shape[:2] != shape[::-1]):
+            if value.shape[:2] == shape or (
+                value.shape[:1] == (shape[0] * shape[1],) and value.shape[:2] != shape[::-1]
+            ):
                 return value.reshape(*shape, -1)
             if value.shape[:2] == shape[::-1]:
                 return value.transpose(0, 1).reshape(*shape, -1)

@@ -109,7 +109,8 @@ def check_next_token_labels(view: View, problems: Problems) -> None:
         sound & (after(ends) if is_shifted else ends) & ~view.labelled & before(view.labelled),
         lambda row, index: (
             f"the end-of-sequence token's label is {view.ignore_index}; expected it to be a target, or "
-            "the model never learns to stop. Usually pad and end are one token, and labels were masked by id, not by mask."
+            "the model never learns to stop. Usually pad and end are one token, and labels were masked by id, not by "
+            "mask."
         ),
     )
 

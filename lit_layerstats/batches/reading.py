@@ -52,8 +52,8 @@ def read_entries(batch: object, conventions: Conventions) -> Entries:
     ids = as_tensor(entries.given("input_ids"))
     if ids is None or ids.ndim == 0 or not ids.numel() or ids.is_floating_point():
         raise ValueError(
-            f"{names['input_ids']!r} must be integer token ids in non-empty rows of one length, so collate and pad them first; "
-            f"got {_describe(entries.given('input_ids'))}. The batch's keys are {list(fields)}"
+            f"{names['input_ids']!r} must be integer token ids in non-empty rows of one length, so collate and pad "
+            f"them first; got {_describe(entries.given('input_ids'))}. The batch's keys are {list(fields)}"
         )
     entries.tensors["input_ids"] = as_rows(ids)
     for role in names:

@@ -91,7 +91,8 @@ def check_order(view: View, problems: Problems) -> None:
             view.starts & ~view.firsts & (numbers < previous),
             lambda row, index: (
                 f"sequence {numbers[row, index]} follows sequence {previous[row, index]}; expected "
-                "rising ids, each in one stretch. Usually ids weren't offset on joining, or padding got the id 0, not -1."
+                "rising ids, each in one stretch. Usually ids weren't offset on joining, or padding got the id 0, not "
+                "-1."
             ),
         )
 
@@ -115,8 +116,8 @@ def check_positions(view: View, problems: Problems) -> None:
                 "counted along the packed row. If this model counts from elsewhere, pass position_start."
             )
         return (
-            f"position {positions[row, index]} follows {previous[row, index]} inside one sequence; expected it to rise. "
-            "Usually positions and boundaries were made from different lengths."
+            f"position {positions[row, index]} follows {previous[row, index]} inside one sequence; expected it to "
+            "rise. Usually positions and boundaries were made from different lengths."
         )
 
     problems.flag("position_reset", unreset | falling, describe)
@@ -137,7 +138,8 @@ def _check_global_positions(view: View, problems: Problems, reported: np.ndarray
         faulty,
         lambda row, index: (
             f"the global position is {found[row, index]}; expected {expected[row, index]}, the position "
-            "in the sequence plus the previous sequence's last global position plus 1. Usually lengths were added instead."
+            "in the sequence plus the previous sequence's last global position plus 1. Usually lengths were added "
+            "instead."
         ),
         by_run=True,
     )
