@@ -133,7 +133,7 @@ class LayerStatsMonitor(Callback):
         settings = self._settings
         if forced_backend():
             summarize([torch.ones(1, device=trainer.strategy.root_device)])  # Raises now if that one can't run.
-        self._run = run = Run(trainer, pl_module, settings, self._results)
+        self._run = run = Run(trainer, settings, self._results)
         layout = run.sampling.plan.layout
         if run.sampling.has_flat_parameters:
             run.notices.warn("layout", FLAT_PARAMETERS)
@@ -187,6 +187,7 @@ class LayerStatsMonitor(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run, self._run = self._run, None
         if run and trainer.is_global_zero:
+            run.publisher.close(trainer)
             with run.guard("handing the results back from a spawned process"):
                 self._handback.send(self._results)
             with run.guard("printing"):

@@ -4,6 +4,9 @@ import torch
 from lightning.pytorch import Trainer
 
 from lit_layerstats._guard import Guard
+from lit_layerstats.callbacks.trainer_access import is_spawned
+
+_MOST_SENT_BACK = 64
 
 
 class Publisher:
@@ -29,3 +32,9 @@ class Publisher:
             with self._guard(f"logging to {type(logger).__name__}"):
                 logger.log_metrics(dict(values), step=step)
                 logger.save()
+
+    def close(self, trainer: Trainer) -> None:
+        """A spawned rank sends `callback_metrics` down a pipe that is read only once it has ended: too many hang it."""
+        if is_spawned(trainer):
+            for key in sorted(self._keys, key=lambda key: ("model/" not in key, key))[_MOST_SENT_BACK:]:
+                trainer.callback_metrics.pop(key, None)

@@ -4,7 +4,6 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import nn
 
 from lit_layerstats._guard import Guard
 from lit_layerstats._warnings import Notices, warn
@@ -49,12 +48,12 @@ class Results:
 
 
 class Run:
-    def __init__(self, trainer: Trainer, model: nn.Module, settings: Settings, results: Results) -> None:
+    def __init__(self, trainer: Trainer, settings: Settings, results: Results) -> None:
         self._trainer, self._settings, self._results = trainer, settings, results
         self._is_speaker = trainer.is_global_zero
         self.guard, self.notices = Guard(), Notices(silent=not self._is_speaker)
-        self.sampling = Sampling(trainer, model, settings, self.guard, self.notices)
-        self._publisher = Publisher(self.guard)
+        self.sampling = Sampling(trainer, settings, self.guard, self.notices)
+        self.publisher = Publisher(self.guard)
         self._examiner = Examiner(settings.thresholds)
         self._recording: Recording | None = None
         self._last: Snapshot | None = None
@@ -117,7 +116,7 @@ class Run:
                 snapshot.sources, detail=settings.detail, stats=settings.stats, prefix=settings.prefix
             )
             self._publish_histograms(snapshot)
-            self._publisher.publish(self._trainer, results.latest, entry.step)
+            self.publisher.publish(self._trainer, results.latest, entry.step)
         findings: list[Finding] = []
         with self.guard("checking the layers"):
             findings = self._examiner.examine(snapshot)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from torch import nn
 
 from lit_layerstats._guard import Guard
 from lit_layerstats._warnings import Notices
@@ -40,8 +39,8 @@ class Pending:
 
 
 class Sampling:
-    def __init__(self, trainer: Trainer, model: nn.Module, settings: Settings, guard: Guard, notices: Notices) -> None:
-        self._trainer, self._model = trainer, model
+    def __init__(self, trainer: Trainer, settings: Settings, guard: Guard, notices: Notices) -> None:
+        self._trainer = trainer
         self._settings, self._guard, self._notices = settings, guard, notices
         self._cache = LayoutCache(settings.overrides)
         self.plan = self._plan_for(self._training())
@@ -52,7 +51,7 @@ class Sampling:
         self._pending_bytes = 0
 
     def _training(self) -> Training:
-        return trainer_access.training_of(self._trainer, self._cache.view(self._model))
+        return trainer_access.training_of(self._trainer, self._cache.view(trainer_access.watched_model(self._trainer)))
 
     def _plan_for(self, training: Training) -> Plan:
         settings, view = self._settings, training.view

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
+from torch import nn
 from torch.optim import Optimizer
 
 from lit_layerstats.sources.deepspeed import DeepSpeedTraining
@@ -29,6 +30,11 @@ def is_dev_run(trainer: Trainer) -> bool:
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 
 
+def is_spawned(trainer: Trainer) -> bool:
+    """Whether the ranks are children of the process that called `fit`."""
+    return hasattr(trainer.strategy.launcher, "get_extra_results")
+
+
 def tensor_parallel_size(trainer: Trainer) -> int:
     """How many consecutive ranks work on the same batch."""
     mesh = getattr(trainer.strategy, "_device_mesh", None)
@@ -40,6 +46,12 @@ def ranks_of(trainer: Trainer) -> Ranks:
     if trainer.world_size == 1 or not (dist.is_available() and dist.is_initialized()):
         return Ranks()
     return Ranks(dist.get_rank(), dist.get_world_size(), tensor_parallel_size(trainer))
+
+
+def watched_model(trainer: Trainer) -> nn.Module:
+    """FSDP1 may wrap the LightningModule itself, and then only the wrapper knows how its parameters are sharded."""
+    wrapper = trainer.strategy.model
+    return wrapper if wrapper is not None and hasattr(wrapper, "_fsdp_wrapped_module") else trainer.lightning_module
 
 
 def training_of(trainer: Trainer, view: ModelView) -> Training:

@@ -11,12 +11,29 @@ from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParalle
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 from torch.utils.data import DataLoader
 
 from lit_layerstats import LayerStatsWarning
 from lit_layerstats.sources import grad
-from tests.models import Block, Task, assert_same_steps, examples, full_monitor, loader, logged, monitor, trainer
+from tests.models import (
+    Block,
+    InTurns,
+    Task,
+    assert_same_steps,
+    examples,
+    full_monitor,
+    loader,
+    logged,
+    monitor,
+    trainer,
+)
 from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -51,12 +68,12 @@ class Parallel(Task):
                 "layers.*.mlp.up": ColwiseParallel(input_layouts=Shard(1)),
                 "layers.*.mlp.down": RowwiseParallel(output_layouts=Shard(1)),
                 "norm": SequenceParallel(),
-                "head": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate(), use_local_output=False),
+                "head": PrepareModuleInput(
+                    input_layouts=Shard(1), desired_input_layouts=Replicate(), use_local_output=True
+                ),
             }
         if tensor.size() > 1:
             parallelize_module(self.net, tensor, plan)
-        if self.sequence:
-            self.net.head.register_forward_hook(lambda module, args, output: output.to_local())
         if data.size() > 1:
             for module in (*self.net.layers, self.net):
                 fully_shard(module, mesh=data)
@@ -114,7 +131,9 @@ def test_histograms_merge_over_ranks():
 
 def test_ddp_spawn_hands_the_results_back():
     watcher = full_monitor()
-    trainer(watcher, strategy="ddp_spawn", devices=2).fit(Task(), loader(4))
+    fit = trainer(watcher, strategy="ddp_spawn", devices=2)
+    fit.fit(Task(), loader(4))
+    assert fit.callback_metrics["model/grad/norm_l2"] == watcher.latest["model/grad/norm_l2"]
     assert_same_steps({2: watcher.latest}, {2: on_one_process()[2]}, rel=1e-3)
 
 
@@ -128,10 +147,9 @@ class Routed(Task):
 
 
 def fit_routed(devices):
-    data = DataLoader([example | {"index": index} for index, example in enumerate(examples())])
-    ddp = {"strategy": DDPStrategy(find_unused_parameters=True), "devices": 2, "use_distributed_sampler": False}
+    data = DataLoader([example | {"index": index} for index, example in enumerate(examples())], sampler=InTurns(32, 1))
     if devices == 2:
-        return logged(Routed(), list(data)[dist.get_rank() :: 2], **ddp)
+        return logged(Routed(), data, strategy=DDPStrategy(find_unused_parameters=True), devices=2)
     return logged(Routed(), data, accumulate_grad_batches=2)
 
 

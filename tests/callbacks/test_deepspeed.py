@@ -1,0 +1,66 @@
+"""ZeRO on two real processes against the same global batch on one."""
+
+import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+
+from tests.models import Task, assert_same_steps, full_monitor, loader, logged, trainer
+from tests.ranks import run_on_ranks
+
+pytestmark = pytest.mark.deepspeed
+
+
+class CpuDeepSpeed(DeepSpeedStrategy):
+    """Lightning's own insists on CUDA."""
+
+    def setup_environment(self):
+        DDPStrategy.setup_environment(self)
+
+    def setup_distributed(self):
+        import deepspeed
+
+        self._format_config()
+        self._config_initialized = True
+        self.set_world_ranks()
+        deepspeed.init_distributed("gloo")
+
+    def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
+        import deepspeed
+
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        options = {"model_parameters": trainable, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
+        return deepspeed.initialize(config=self.config, model=model, dist_init_required=False, **options)[:2]
+
+
+def options(stage, accumulation, **others):
+    strategy = CpuDeepSpeed(stage=stage, logging_batch_size_per_gpu=4 // accumulation, initial_scale_power=8)
+    return {"strategy": strategy, "devices": 2, "accumulate_grad_batches": accumulation, **others}
+
+
+def fit(stage, accumulation):
+    return logged(Task(), loader(4 // accumulation), **options(stage, accumulation))
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_zero_gives_the_values_of_one_process(stage, accumulation):
+    for steps in run_on_ranks(fit, 2, stage, accumulation):
+        assert_same_steps(steps, logged(Task(), loader()), rel=1e-3)
+
+
+def fit_in_half_precision(stage, precision):
+    runs = []
+    for callbacks in ([], [watcher := full_monitor()]):
+        trainer(*callbacks, **options(stage, 2, precision=precision)).fit(task := Task(), loader(2))
+        runs.append(torch.stack(task.losses).tolist())
+    return runs, watcher.latest
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "16-true"])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_half_precision_is_unscaled_and_trains_as_without_the_monitor(stage, precision):
+    expected = logged(Task(), loader())[2]
+    for (plain, watched), values in run_on_ranks(fit_in_half_precision, 2, stage, precision):
+        assert plain == watched
+        for key in ("model/rms", "model/grad/rms", "model/update/rms", "model/exp_avg/rms", "layer_1/act_grad/rms"):
+            assert values[key] == pytest.approx(expected[key], rel=0.05)
