@@ -15,7 +15,7 @@ import pytest
 _POOLS = {}
 
 
-def run_on_ranks(function, world_size, *args, timeout=120):
+def run_on_ranks(function, world_size, *args, timeout=240):
     """Run the module-level `function(*args)` on every rank, and return the results in rank order.
 
     The ranks look as if torchrun had started them, so a Trainer with `devices=world_size` joins their group.

@@ -1,0 +1,3 @@
+_target_: lightning.pytorch.loggers.WandbLogger
+project: ${task_name}
+offline: false

@@ -1,0 +1,4 @@
+_target_: lit_layerstats.experiment.models.classifier.PatchClassifier
+width: 48
+depth: 2
+heads: 4

@@ -1,0 +1,4 @@
+_target_: lit_layerstats.experiment.models.language.SmallLanguageModel
+width: 64
+depth: 4
+heads: 4

@@ -1,0 +1,54 @@
+"""The `lit-layerstats-train` command."""
+
+import os
+import re
+import sys
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from lit_layerstats.experiment.errors import ExperimentError
+
+
+def _run_cell(config: DictConfig) -> None:
+    from lit_layerstats.experiment.app import run_cell  # `--help` needn't wait for Lightning.
+
+    run_cell(config)
+
+
+def main() -> None:
+    """A mistake in the command or a config is one line; HYDRA_FULL_ERROR=1 shows its traceback."""
+    wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    sys.argv[1:] = map(_quoted, sys.argv[1:])
+    try:
+        hydra.main("pkg://lit_layerstats.conf", "config", version_base="1.3")(_run_cell)()
+    except (ExperimentError, HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
+        if wants_traceback:
+            raise
+        sys.exit(f"Error: {_one_line(error)}")
+    finally:
+        os.environ["HYDRA_FULL_ERROR"] = "1" if wants_traceback else "0"
+
+
+def _quoted(argument: str) -> str:
+    """Hydra's grammar has no accents or brackets in a bare value, and paths have both."""
+    key, _, value = argument.partition("=")
+    if argument.startswith("-") or not value or value[0] in "'\"[{" or "${" in value:
+        return argument
+    if os.path.exists(value) or ("," not in value and not value.isascii()):
+        is_plain = re.fullmatch(r"[\w./-]+", value, re.ASCII)
+        return argument if is_plain else key + "='" + value.replace("'", "\\'") + "'"
+    return argument
+
+
+def _one_line(error: Exception) -> str:
+    text = " ".join(str(error).partition("Config search path")[0].split())
+    if isinstance(error, UnicodeDecodeError):
+        return f"a file is not UTF-8 ({text}): save the configs as UTF-8"
+    if unknown := re.match(r"Could not override '(.*?)'\. To append", text):
+        return f"the config has no key {unknown[1]}: check its spelling, or list the keys with --cfg job"
+    return text

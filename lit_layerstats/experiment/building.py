@@ -1,0 +1,121 @@
+"""Makes a cell's data, model, logger and callbacks from their `_target_`s."""
+
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import get_object, instantiate
+from lightning.pytorch import LightningDataModule, LightningModule
+
+from lit_layerstats.callbacks.batch_monitor import BatchMonitor
+from lit_layerstats.experiment.attr_dict import AttrDict
+from lit_layerstats.experiment.errors import ExperimentError
+from lit_layerstats.experiment.settings import did_you_mean
+from lit_layerstats.experiment.shots import stable_number
+
+# These configure the app, and a target gets them only if it asks for them.
+_OPTIONAL = ("name", "tokenizer", "novel_settings")
+_ACCEPTED = {int: (int,), float: (int, float), bool: (bool,), str: (str,)}
+
+
+def training_seed(settings: AttrDict) -> int:
+    return stable_number("run", settings.run) % 2**32
+
+
+def build_data(settings: AttrDict) -> LightningDataModule:
+    data: LightningDataModule = _build("dataset", settings.dataset, _offered(settings))
+    return data
+
+
+def build_model(settings: AttrDict, data: LightningDataModule) -> LightningModule:
+    model: LightningModule = _build("model", settings.model, _offered(settings) | getattr(data, "model_arguments", {}))
+    return model
+
+
+def build_logger(settings: AttrDict, folder: str) -> Any:
+    return _build("logger", settings.logger, {"save_dir": folder}) if settings.get("logger") else False
+
+
+def build_callbacks(settings: AttrDict, data: LightningDataModule | None) -> list[Any]:
+    callbacks = []
+    for name, config in (settings.get("callbacks") or {}).items():
+        if config is not None:
+            is_for_batches = _target(f"callbacks.{name}", config) is BatchMonitor
+            defaults = getattr(data, "conventions", {}) if is_for_batches else {}
+            callbacks.append(_build(f"callbacks.{name}", config, defaults, offer_all=True))
+    return callbacks
+
+
+def check_targets(settings: AttrDict) -> None:
+    """What can be known to be wrong without loading any data."""
+    for key in ("dataset", "model"):
+        _arguments(key, settings[key], _target(key, settings[key]))
+    build_callbacks(settings, None)
+
+
+def _offered(settings: AttrDict) -> dict[str, Any]:
+    training = settings.training[settings.phase]
+    novel = {name: settings.dataset.novel_settings[name] for name in ("k_shot", "shuffle_seed")}
+    return {**training, **novel, "training": training, "phase": settings.phase, "seed": training_seed(settings)}
+
+
+def _target(key: str, config: Any) -> Any:
+    if not isinstance(config, Mapping) or "_target_" not in config:
+        raise ExperimentError(f"{key} needs a _target_, the dotted path of its class; got {config!r}")
+    if os.getcwd() not in sys.path:  # Unlike `python train.py`, an installed command doesn't look here.
+        sys.path.append(os.getcwd())
+    try:
+        module, _, name = config["_target_"].rpartition(".")
+        return getattr(sys.modules.get(module), name, None) or _located(config["_target_"])
+    except (ImportError, ValueError) as error:
+        raise ExperimentError(f"{key}._target_={config['_target_']} can't be imported: {error.__cause__ or error}") from None
+
+
+def _located(path: str) -> Any:
+    logger = logging.getLogger("hydra.utils")
+    was_disabled, logger.disabled = logger.disabled, True  # It would print the error that it raises.
+    try:
+        return get_object(path)
+    finally:
+        logger.disabled = was_disabled
+
+
+def _arguments(key: str, config: Mapping[str, Any], target: Any) -> dict[str, Any]:
+    parameters = inspect.signature(target).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    is_the_apps = {name for name in _OPTIONAL if key in ("dataset", "model") and name not in parameters}
+    arguments = {name: value for name, value in config.items() if name not in is_the_apps and not name.startswith("_")}
+    for name, value in arguments.items():
+        if name not in parameters and not takes_any:
+            raise ExperimentError(f"{key}.{name} is no argument of {target.__name__}{did_you_mean(name, list(parameters))}")
+        kind = parameters[name].annotation if name in parameters else None
+        if isinstance(kind, type) and value is not None and not isinstance(value, _ACCEPTED.get(kind, object)):
+            raise ExperimentError(f"{key}.{name} must be of type {kind.__name__}; got {value!r}")
+    return arguments
+
+
+def _build(key: str, config: Mapping[str, Any], offered: Mapping[str, Any], *, offer_all: bool = False) -> Any:
+    """The target gets those of the `offered` values that it names and that its config doesn't set."""
+    target = _target(key, config)
+    parameters = inspect.signature(target).parameters
+    arguments = {name: value for name, value in offered.items() if offer_all or name in parameters}
+    try:
+        for name, value in _arguments(key, config, target).items():
+            is_nested = "_target_" in repr(value) and config.get("_recursive_", True)
+            arguments[name] = instantiate(AttrDict(x=value).to_dict(), _convert_="all")["x"] if is_nested else value
+        try:
+            inspect.signature(target).bind(**arguments)
+        except TypeError as error:
+            raise ExperimentError(f"{key}: {target.__name__} is {error}; check that the model suits the dataset") from None
+        return target(**arguments)
+    except ExperimentError:
+        raise
+    except (ValueError, TypeError, ImportError, InstantiationException) as error:
+        is_ours = target.__module__.startswith(("lit_layerstats", "lightning"))
+        if not is_ours and not isinstance(error, InstantiationException):
+            raise  # The traceback leads into the user's own code.
+        raise ExperimentError(f"{key}: {error}") from None

@@ -1,0 +1,54 @@
+"""A cell's checkpoints: `checkpoint-{steps}/model.ckpt`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Callback
+
+from lit_layerstats.callbacks import trainer_access
+from lit_layerstats.experiment.shots import stable_number
+
+FILE = "model.ckpt"
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """By step, ascending."""
+    found = ((re.fullmatch(r"checkpoint-(\d+)", path.parent.name), path) for path in folder.glob(f"checkpoint-*/{FILE}"))
+    return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+
+class Resumable(Callback):
+    """Saves whole checkpoints or none, and seeds each batch anew, so that a resumed run goes on as it would have."""
+
+    def __init__(self, folder: Path, every_n_steps: int, seed: int) -> None:
+        self._folder, self._interval, self._seed = folder, every_n_steps, seed
+        self._saved_step = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_step = trainer.global_step
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        torch.manual_seed(stable_number(self._seed, trainer.global_rank, trainer.current_epoch, batch_idx) % 2**32)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        is_due = trainer.global_step // self._interval > self._saved_step // self._interval
+        if is_due and trainer_access.ends_step(trainer):
+            self._save(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step > self._saved_step:
+            self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        self._saved_step = trainer.global_step
+        partial = self._folder / ".checkpoint.partial"
+        trainer.save_checkpoint(partial, weights_only=False)
+        if trainer.is_global_zero:
+            (folder := self._folder / f"checkpoint-{self._saved_step}").mkdir(exist_ok=True)
+            os.replace(partial, folder / FILE)

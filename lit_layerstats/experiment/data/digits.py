@@ -1,0 +1,28 @@
+"""scikit-learn's 8 x 8 handwritten digits."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lit_layerstats._extras import require
+from lit_layerstats.experiment.data.classes import ClassData
+from lit_layerstats.experiment.errors import ExperimentError
+
+
+class DigitsData(ClassData):
+    """A shot's name is its index in `sklearn.datasets.load_digits()`."""
+
+    split_keys = ("held_out",)
+
+    def __init__(
+        self, held_out: Sequence[int], *, phase: str, novel_settings: Mapping[str, Any], batch_size: int, seed: int
+    ) -> None:
+        if not isinstance(held_out, Sequence) or any(digit not in range(10) for digit in held_out):
+            raise ExperimentError(f"dataset.held_out must be a list of digits, such as [7,8,9]; got {held_out!r}")
+        digits = require("sklearn.datasets", extra="examples", purpose="dataset=digits").load_digits()
+        chosen = np.flatnonzero(np.isin(digits.target, held_out) == (phase == "novel"))
+        images = torch.tensor(digits.images[chosen] / 16, dtype=torch.float32)[:, None]
+        novel = novel_settings if phase == "novel" else None
+        super().__init__(images, digits.target[chosen].tolist(), chosen.tolist(), novel, batch_size=batch_size, seed=seed)

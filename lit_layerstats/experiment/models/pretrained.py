@@ -1,0 +1,37 @@
+"""A causal language model from transformers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_layerstats._extras import require
+from lit_layerstats._warnings import warn
+from lit_layerstats.batches import check_isolation
+from lit_layerstats.experiment.errors import ExperimentError
+from lit_layerstats.experiment.models.language import LanguageModel
+
+
+class PretrainedLanguageModel(LanguageModel):
+    def __init__(self, name: str, *, row_length: int, training: Mapping[str, Any]) -> None:
+        super().__init__(training)
+        transformers = require("transformers", extra="examples", purpose="model=hf")
+        try:
+            self.model = transformers.AutoModelForCausalLM.from_pretrained(name).float().train()
+        except (OSError, ValueError) as error:
+            raise ExperimentError(f"model.name={name!r} can't be loaded as a causal language model: {error}") from None
+        if row_length > (positions := getattr(self.model.config, "max_position_embeddings", None) or row_length):
+            raise ExperimentError(f"{name} has {positions} positions: lower dataset.row_length={row_length} to that")
+
+    def logits(self, input_ids: Tensor, position_ids: Tensor, may_see: Tensor) -> Tensor:
+        dtype = self.model.dtype
+        mask = torch.zeros_like(may_see, dtype=dtype).masked_fill(~may_see, torch.finfo(dtype).min)
+        logits: Tensor = self.model(input_ids, position_ids=position_ids, attention_mask=mask, use_cache=False).logits
+        return logits
+
+    def on_train_batch_start(self, batch: dict[str, Tensor], batch_idx: int) -> None:
+        """Not every architecture heeds a 4-D mask."""
+        if self.global_step == batch_idx == 0 and self.trainer.world_size == 1:
+            for problem in check_isolation(self, {key: rows[:1] for key, rows in batch.items()}).problems[:1]:
+                warn(f"this model mixes the documents of a packed row. {problem.message}")

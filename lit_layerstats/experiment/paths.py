@@ -1,0 +1,57 @@
+"""Where a cell's checkpoints and outputs go."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_ABSENT = object()
+
+
+def get_ckpt_path(config: Any, ckpt_steps: int | None = None, *, create: bool = True) -> str:
+    """The folder of a phase's checkpoints, or with `ckpt_steps` that of one of them.
+
+        {ckpt_dir}/{task_name}/{phase}[/checkpoint-{steps}]
+        {ckpt_dir}/{task_name}/novel/run-{run}/{k_shot}-shot/shuffle_seed-{shuffle_seed}[/checkpoint-{steps}]
+
+    `config` is anything with those attributes; `k_shot` and `shuffle_seed` are under `dataset.novel_settings`.
+    """
+    return _folder(config, "ckpt_dir", ckpt_steps, create)
+
+
+def get_output_path(config: Any, ckpt_steps: int | None = None, *, create: bool = True) -> str:
+    """`get_ckpt_path`, under `inference.output_dir`."""
+    return _folder(config, "inference.output_dir", ckpt_steps, create)
+
+
+def _folder(config: Any, root_key: str, steps: int | None, create: bool) -> str:
+    def part(key: str, default: object = _ABSENT) -> str:
+        return _inside(key, _read(config, key, default))
+
+    parts = [os.fspath(_read(config, root_key)), part("task_name"), part("phase")]
+    if parts[-1] == "novel":
+        k, seed = (part(f"dataset.novel_settings.{name}") for name in ("k_shot", "shuffle_seed"))
+        parts += [f"run-{part('run', 'default')}", f"{k}-shot", f"shuffle_seed-{seed}"]
+    if steps is not None:
+        parts.append(f"checkpoint-{_inside('ckpt_steps', steps)}")
+    path = os.path.join(*parts)
+    if create:
+        os.makedirs(path, exist_ok=True)
+    return path
+
+
+def _read(config: Any, key: str, default: object = _ABSENT) -> Any:
+    value = config
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
+    if value is None and default is _ABSENT:
+        raise ValueError(f"the folder's name needs {key}, which the config doesn't set")
+    return default if value is None else value
+
+
+def _inside(key: str, value: object) -> str:
+    """Only a task's name may have folders of its own, as in `org/model`."""
+    pieces = re.split(r"[/\\]", text := str(value))
+    if {"", ".", ".."} & set(pieces) or "\0" in text or os.path.splitdrive(text)[0] or (key != "task_name" and pieces[1:]):
+        raise ValueError(f"{key}={text!r} would leave its folder: give a plain name, with no '..' or '/'")
+    return text
