@@ -72,7 +72,9 @@ def _target(key: str, config: Any) -> Any:
         module, _, name = config["_target_"].rpartition(".")
         return getattr(sys.modules.get(module), name, None) or _located(config["_target_"])
     except (ImportError, ValueError) as error:
-        raise ExperimentError(f"{key}._target_={config['_target_']} can't be imported: {error.__cause__ or error}") from None
+        raise ExperimentError(
+            f"{key}._target_={config['_target_']} can't be imported: {error.__cause__ or error}"
+        ) from None
 
 
 def _located(path: str) -> Any:
@@ -91,7 +93,9 @@ def _arguments(key: str, config: Mapping[str, Any], target: Any) -> dict[str, An
     arguments = {name: value for name, value in config.items() if name not in is_the_apps and not name.startswith("_")}
     for name, value in arguments.items():
         if name not in parameters and not takes_any:
-            raise ExperimentError(f"{key}.{name} is no argument of {target.__name__}{did_you_mean(name, list(parameters))}")
+            raise ExperimentError(
+                f"{key}.{name} is no argument of {target.__name__}{did_you_mean(name, list(parameters))}"
+            )
         kind = parameters[name].annotation if name in parameters else None
         if isinstance(kind, type) and value is not None and not isinstance(value, _ACCEPTED.get(kind, object)):
             raise ExperimentError(f"{key}.{name} must be of type {kind.__name__}; got {value!r}")
@@ -110,7 +114,9 @@ def _build(key: str, config: Mapping[str, Any], offered: Mapping[str, Any], *, o
         try:
             inspect.signature(target).bind(**arguments)
         except TypeError as error:
-            raise ExperimentError(f"{key}: {target.__name__} is {error}; check that the model suits the dataset") from None
+            raise ExperimentError(
+                f"{key}: {target.__name__} is {error}; check that the model suits the dataset"
+            ) from None
         return target(**arguments)
     except ExperimentError:
         raise

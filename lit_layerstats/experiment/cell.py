@@ -17,14 +17,25 @@ from lit_layerstats.experiment.settings import flattened
 from lit_layerstats.storage.results import CELL, FAILURE, RESULTS, DamagedRecordError, read_record, write_record
 
 # How a cell is run, as opposed to what it computes.
-_HOW = ("accelerator", "devices", "num_nodes", "strategy", "log_every_n_steps", "profiler", "max_time", "detect_anomaly")
+_HOW = (
+    "accelerator",
+    "devices",
+    "num_nodes",
+    "strategy",
+    "log_every_n_steps",
+    "profiler",
+    "max_time",
+    "detect_anomaly",
+)
 
 
 def identity_of(settings: AttrDict, data_fingerprint: str | None, start_fingerprint: str | None) -> dict[str, Any]:
     is_novel = settings.phase == "novel"
     parts = {
         "model": settings.model,
-        "dataset": {k: v for k, v in settings.dataset.items() if k != "name" and (is_novel or not k.startswith("novel"))},
+        "dataset": {
+            k: v for k, v in settings.dataset.items() if k != "name" and (is_novel or not k.startswith("novel"))
+        },
         "training": {settings.phase: settings.training[settings.phase]},
         "trainer": {k: v for k, v in settings.trainer.items() if k not in _HOW and not k.startswith("enable_")},
         "run": settings.run,
@@ -80,11 +91,13 @@ class Cell:
                 changes = "; ".join(f"{key} was {other.get(key)}, is now {identity.get(key)}" for key in named)
                 raise ExperimentError(
                     f"{folder} holds a run with another config: {changes}. Pass the earlier values to go on with it, "
-                    f"give this run another task_name or ckpt_dir and inference.output_dir, or delete {self.folder} and "
-                    f"{self.output}"
+                    f"give this run another task_name or ckpt_dir and inference.output_dir, or delete {self.folder} "
+                    f"and {self.output}"
                 )
         if self.identity is None and checkpoints_in(self.folder):
-            raise ExperimentError(f"{self.folder} holds checkpoints of an unknown run: choose another task_name or ckpt_dir")
+            raise ExperimentError(
+                f"{self.folder} holds checkpoints of an unknown run: choose another task_name or ckpt_dir"
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -17,7 +17,9 @@ FILE = "model.ckpt"
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
     """By step, ascending."""
-    found = ((re.fullmatch(r"checkpoint-(\d+)", path.parent.name), path) for path in folder.glob(f"checkpoint-*/{FILE}"))
+    found = (
+        (re.fullmatch(r"checkpoint-(\d+)", path.parent.name), path) for path in folder.glob(f"checkpoint-*/{FILE}")
+    )
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
 

@@ -26,7 +26,9 @@ def manual_average_gradients(model: nn.Module, accelerator: Any = None, *, group
     stated = getattr(accelerator, "num_processes", None) or getattr(accelerator, "world_size", None)
     if not (dist.is_available() and dist.is_initialized()):
         if stated not in (None, 1):
-            raise RuntimeError(f"the accelerator has {stated} processes, but they haven't been started: launch it first")
+            raise RuntimeError(
+                f"the accelerator has {stated} processes, but they haven't been started: launch it first"
+            )
         return
     world, parameters = dist.get_world_size(group), list(model.parameters())
     if world <= 1 or not parameters or (stated == 1 and group is None):

@@ -107,7 +107,9 @@ class Job:
         step = max(checkpoints_in(cell.folder), default=0)
         may_stop_early = any(isinstance(callback, EarlyStopping) for callback in trainer.callbacks)  # type: ignore[attr-defined]
         if is_first and not (step >= trainer.max_steps or (step and may_stop_early) or cell.has_last_checkpoint):
-            raise ExperimentError(f"{cell.folder} stopped at step {step} of {trainer.max_steps}: the same command resumes it")
+            raise ExperimentError(
+                f"{cell.folder} stopped at step {step} of {trainer.max_steps}: the same command resumes it"
+            )
         if is_first:
             cell.note(final_step=step)
 
@@ -138,9 +140,13 @@ class Job:
 
 def _check_is_testable(model: LightningModule) -> None:
     if not isinstance(model, LightningModule):
-        raise ExperimentError(f"model._target_ must make a lightning.pytorch.LightningModule; got {type(model).__name__}")
+        raise ExperimentError(
+            f"model._target_ must make a lightning.pytorch.LightningModule; got {type(model).__name__}"
+        )
     if not (is_overridden("test_step", model) or is_overridden("validation_step", model)):
-        raise ExperimentError(f"{type(model).__name__} needs a test_step that logs `loss`, so that the cell has a result")
+        raise ExperimentError(
+            f"{type(model).__name__} needs a test_step that logs `loss`, so that the cell has a result"
+        )
 
 
 def _scores(trainer: Trainer, model: LightningModule, data: LightningDataModule) -> dict[str, float]:

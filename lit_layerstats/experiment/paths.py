@@ -52,6 +52,11 @@ def _read(config: Any, key: str, default: object = _ABSENT) -> Any:
 def _inside(key: str, value: object) -> str:
     """Only a task's name may have folders of its own, as in `org/model`."""
     pieces = re.split(r"[/\\]", text := str(value))
-    if {"", ".", ".."} & set(pieces) or "\0" in text or os.path.splitdrive(text)[0] or (key != "task_name" and pieces[1:]):
+    if (
+        {"", ".", ".."} & set(pieces)
+        or "\0" in text
+        or os.path.splitdrive(text)[0]
+        or (key != "task_name" and pieces[1:])
+    ):
         raise ValueError(f"{key}={text!r} would leave its folder: give a plain name, with no '..' or '/'")
     return text

@@ -12,7 +12,13 @@ from lit_layerstats.experiment.paths import get_ckpt_path, get_output_path
 from lit_layerstats.storage.results import SCRATCH_SUFFIX
 
 # Each number's type and least value.
-_TRAINING = {"max_steps": (int, 1), "batch_size": (int, 1), "warmup_steps": (int, 0), "lr": (float, 0), "weight_decay": (float, 0)}
+_TRAINING = {
+    "max_steps": (int, 1),
+    "batch_size": (int, 1),
+    "warmup_steps": (int, 0),
+    "lr": (float, 0),
+    "weight_decay": (float, 0),
+}
 
 
 def settings_of(config: DictConfig) -> AttrDict:

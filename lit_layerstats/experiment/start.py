@@ -61,14 +61,13 @@ def fingerprint(path: Path) -> str:
     digest = hashlib.sha256()
     for name, tensor in _read(path).items():
         digest.update(name.encode())
-        digest.update(tensor.to_dense().contiguous().flatten().view(torch.uint8).numpy().data)
+        digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
 
 
 def _read(path: Path) -> dict[str, Tensor]:
     try:
-        checkpoint = open_checkpoint(str(path))
-        return {name: checkpoint.read(name) for name in checkpoint.shapes}
+        return {name: saved.read() for name, saved in open_checkpoint(str(path)).items()}
     except CheckpointError as error:
         raise ExperimentError(str(error)) from None
 

@@ -29,7 +29,9 @@ class PlanSweep(Callback):
         cells: list[AttrDict] = []
         try:
             for overrides in _cells([*swept, *config.hydra.overrides.task]):
-                cell = compose(kwargs["config_name"], [*fixed, "hydra.mode=MULTIRUN", *overrides], return_hydra_config=True)
+                cell = compose(
+                    kwargs["config_name"], [*fixed, "hydra.mode=MULTIRUN", *overrides], return_hydra_config=True
+                )
                 HydraConfig.instance().set_config(cell)
                 settings = settings_of(cell)
                 # A sweep over both phases makes its own base checkpoint.

@@ -48,7 +48,9 @@ def check_trainer(settings: AttrDict, launcher: str | None) -> None:
     if launcher and outside_world_size() > 1 and "submitit" not in launcher:
         raise ExperimentError("each rank of torchrun or srun would run the sweep by itself: drop -m, or use submitit")
     if launcher and "joblib" in launcher and settings.trainer.get("devices") not in (1, [0]):
-        raise ExperimentError("joblib's jobs can't start ranks of their own: set trainer.devices=1, or drop the launcher")
+        raise ExperimentError(
+            "joblib's jobs can't start ranks of their own: set trainer.devices=1, or drop the launcher"
+        )
 
 
 def fitting_trainer(settings: AttrDict, folder: str, logger: Any, callbacks: list[Any]) -> Trainer:
@@ -72,10 +74,16 @@ def testing_trainer(settings: AttrDict) -> Trainer:
     """On one device, so that no example is repeated to fill a rank's batch."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
-    kept = {name: settings.trainer[name] for name in ("accelerator", "precision", "limit_test_batches") if name in settings.trainer}
+    kept = {
+        name: settings.trainer[name]
+        for name in ("accelerator", "precision", "limit_test_batches")
+        if name in settings.trainer
+    }
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
     devices = settings.trainer.get("devices")
-    return _trainer(kept | quiet | {"devices": devices[:1] if isinstance(devices, list) else 1, "plugins": [LightningEnvironment()]})
+    return _trainer(
+        kept | quiet | {"devices": devices[:1] if isinstance(devices, list) else 1, "plugins": [LightningEnvironment()]}
+    )
 
 
 def _trainer(options: dict[str, Any]) -> Trainer:

@@ -37,8 +37,15 @@ def options(stage, accumulation, **others):
     return {"strategy": strategy, "devices": 2, "accumulate_grad_batches": accumulation, **others}
 
 
+class Compensated(Task):
+    """Lightning and DeepSpeed each divide the loss by the number of micro-batches."""
+
+    def training_step(self, batch):
+        return super().training_step(batch) * self.trainer.accumulate_grad_batches
+
+
 def fit(stage, accumulation):
-    return logged(Task(), loader(4 // accumulation), **options(stage, accumulation))
+    return logged(Compensated(), loader(4 // accumulation), **options(stage, accumulation))
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
@@ -51,7 +58,7 @@ def test_zero_gives_the_values_of_one_process(stage, accumulation):
 def fit_in_half_precision(stage, precision):
     runs = []
     for callbacks in ([], [watcher := full_monitor()]):
-        trainer(*callbacks, **options(stage, 2, precision=precision)).fit(task := Task(), loader(2))
+        trainer(*callbacks, **options(stage, 2, precision=precision)).fit(task := Compensated(), loader(2))
         runs.append(torch.stack(task.losses).tolist())
     return runs, watcher.latest
 

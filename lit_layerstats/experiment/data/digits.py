@@ -25,4 +25,6 @@ class DigitsData(ClassData):
         chosen = np.flatnonzero(np.isin(digits.target, held_out) == (phase == "novel"))
         images = torch.tensor(digits.images[chosen] / 16, dtype=torch.float32)[:, None]
         novel = novel_settings if phase == "novel" else None
-        super().__init__(images, digits.target[chosen].tolist(), chosen.tolist(), novel, batch_size=batch_size, seed=seed)
+        super().__init__(
+            images, digits.target[chosen].tolist(), chosen.tolist(), novel, batch_size=batch_size, seed=seed
+        )

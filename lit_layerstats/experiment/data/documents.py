@@ -31,7 +31,9 @@ def read_documents(path: str | None, unit: str) -> list[str]:
     else:
         documents = [document.strip() for document in re.split(_SEPARATORS[unit], "\n".join(lines))]
     if len(documents := list(dict.fromkeys(filter(None, documents)))) < 2:
-        raise ExperimentError(f"{path} holds {len(documents)} different documents; training and testing need two or more")
+        raise ExperimentError(
+            f"{path} holds {len(documents)} different documents; training and testing need two or more"
+        )
     return documents
 
 
@@ -42,7 +44,9 @@ def _read_text(path: str) -> str:
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ExperimentError(f"{path} is a damaged or cut-off gzip file ({error}): fetch it again") from None
     except OSError as error:
-        raise ExperimentError(f"{path} can't be read: {error.strerror}. Give the path of a text or FASTA file") from None
+        raise ExperimentError(
+            f"{path} can't be read: {error.strerror}. Give the path of a text or FASTA file"
+        ) from None
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and b"\0" in data.rstrip(b"\0"):
         raise ExperimentError(f"{path} holds NUL bytes, so it is binary or unmarked UTF-16: save it as UTF-8 text")

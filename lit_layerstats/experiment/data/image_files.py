@@ -40,7 +40,9 @@ def _is_shown(name: str) -> bool:
 
 def read_image(path: Path, size: int, *, colour: bool, crop: bool) -> Tensor:
     """[channels, size, size], from 0 to 1."""
-    pil, ops = (require(f"PIL.{name}", extra="examples", purpose="dataset=image_folder") for name in ("Image", "ImageOps"))
+    pil, ops = (
+        require(f"PIL.{name}", extra="examples", purpose="dataset=image_folder") for name in ("Image", "ImageOps")
+    )
     try:
         with pil.open(path) as file:
             image = ops.exif_transpose(file)
@@ -63,6 +65,10 @@ def _cropped(pixels: np.ndarray) -> np.ndarray:
         return pixels
     inner = pixels[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
     side = max(inner.shape[:2])
-    square, top, left = np.tile(pixels[0, 0], (side, side, 1)), (side - inner.shape[0]) // 2, (side - inner.shape[1]) // 2
+    square, top, left = (
+        np.tile(pixels[0, 0], (side, side, 1)),
+        (side - inner.shape[0]) // 2,
+        (side - inner.shape[1]) // 2,
+    )
     square[top : top + inner.shape[0], left : left + inner.shape[1]] = inner
     return square

@@ -62,7 +62,9 @@ def _split(classes: Classes, held_out: float | Sequence[str]) -> tuple[Classes, 
     elif isinstance(held_out, list | tuple) and set(map(str, held_out)) <= set(groups):
         chosen = list(map(str, held_out))
     else:
-        raise ExperimentError(f"dataset.held_out must be a share under 1, or a list from {groups[:20]}; got {held_out!r}")
+        raise ExperimentError(
+            f"dataset.held_out must be a share under 1, or a list from {groups[:20]}; got {held_out!r}"
+        )
     novel = {name: files for name, files in classes.items() if group[name][0] in chosen}
     return {name: files for name, files in classes.items() if name not in novel}, novel
 

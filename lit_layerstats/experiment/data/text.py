@@ -48,7 +48,9 @@ class TextData(InMemoryData):
     ) -> None:
         is_novel = phase == "novel"
         if is_novel and novel_path is None:
-            raise ExperimentError("the novel phase of dataset=text takes k documents of a second file: set dataset.novel_path")
+            raise ExperimentError(
+                "the novel phase of dataset=text takes k documents of a second file: set dataset.novel_path"
+            )
         if row_length < 2:
             raise ExperimentError(f"dataset.row_length must be 2 or more; got {row_length}")
         texts = read_documents(novel_path if is_novel else path, documents)
@@ -57,7 +59,9 @@ class TextData(InMemoryData):
         self.shots = None
         if is_novel:
             if (k := novel_settings["k_shot"]) > len(train):
-                raise ExperimentError(f"{novel_path} has {len(train)} documents beside its test ones, fewer than k_shot={k}")
+                raise ExperimentError(
+                    f"{novel_path} has {len(train)} documents beside its test ones, fewer than k_shot={k}"
+                )
             self.shots = train = [train[i] for i in sample_k_shot([0] * len(train), k, novel_settings["shuffle_seed"])]
         coder = _load_tokenizer(tokenizer)
         eos = coder.eos_token_id

@@ -1,0 +1,39 @@
+"""The default experiment, with no cell around it, so that it can be run again and again."""
+
+from pathlib import Path
+
+from hydra import compose, initialize_config_module
+from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch.loggers import CSVLogger
+
+from lit_layerstats.experiment import building
+from lit_layerstats.experiment.app import quieten_lightning
+from lit_layerstats.experiment.faults import FAULTS
+from lit_layerstats.experiment.settings import settings_of
+from lit_layerstats.experiment.trainers import fitting_trainer, testing_trainer
+
+_WITH_A_FAULT = [
+    "training.base.max_steps=60",
+    "training.base.batch_size=8",
+    "callbacks.layer_stats.record_every_step=true",
+]
+
+
+def run_demo(folder: Path, fault: str | None) -> str:
+    """Returns the folder of its logs."""
+    quieten_lightning()
+    with initialize_config_module("lit_layerstats.conf", version_base="1.3"):
+        settings = settings_of(compose("config", _WITH_A_FAULT if fault else []))
+    seed_everything(building.training_seed(settings), verbose=False)
+    data = building.build_data(settings)
+    model, logger = building.build_model(settings, data), CSVLogger(folder, "logs")
+
+    def test_loss(trainer: Trainer) -> float:
+        return trainer.test(model, datamodule=data, verbose=False)[0]["test_loss"]
+
+    before = test_loss(testing_trainer(settings))
+    if fault:
+        FAULTS[fault](model)
+    fitting_trainer(settings, str(folder), logger, building.build_callbacks(settings, data)).fit(model, datamodule=data)
+    print(f"Test loss: {before:.2f} before training, {test_loss(testing_trainer(settings)):.2f} after")
+    return logger.log_dir

@@ -1,0 +1,81 @@
+"""Finds the cells of a sweep's folder, finished or not."""
+
+import math
+import os
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from lit_layerstats.storage.results import CELL, FAILURE, RESULTS, SCRATCH_SUFFIX, DamagedRecordError, read_record
+
+_NOVEL = re.compile(r"(.*)/novel/run-([^/]+)/(\d+)-shot/shuffle_seed-([^/]+)")
+
+
+@dataclass(frozen=True)
+class CellResult:
+    task: str
+    run: str
+    k: int
+    seed: str
+    record: dict[str, Any] = field(default_factory=dict)
+    trouble: str | None = None
+    """Why it has no scores."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.task}/novel/run-{self.run}/{self.k}-shot/shuffle_seed-{self.seed}"
+
+    def score(self, metric: str) -> float | None:
+        value = self.record.get(metric)
+        return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def find_cells(top: Path) -> list[CellResult]:
+    """With those that are missing from a task's grid of k by seeds. A folder of checkpoints leads to its results."""
+    top, cells = top.resolve(), {}
+    for folder, children, _ in os.walk(top):
+        children[:] = sorted(child for child in children if not child.startswith("."))
+        if match := _NOVEL.fullmatch(Path(folder).as_posix()):
+            children.clear()
+            output, task_folder = _output_of(Path(folder)), Path(match[1])
+            is_inside = top in task_folder.parents and output == Path(folder)
+            task = task_folder.relative_to(top).as_posix() if is_inside else task_folder.name
+            cell = _read(CellResult(task, match[2], int(match[3]), match[4]), output)
+            if output not in cells or output == Path(folder):
+                cells[output] = cell
+    return _with_gaps(list(cells.values()))
+
+
+def _output_of(folder: Path) -> Path:
+    try:
+        linked = Path(read_record(folder / CELL)["output"])
+    except (OSError, DamagedRecordError, KeyError):
+        return folder
+    return linked if linked.is_dir() and not (folder / RESULTS).exists() else folder
+
+
+def _read(cell: CellResult, folder: Path) -> CellResult:
+    try:
+        if (folder / RESULTS).exists():
+            cell = replace(cell, record=read_record(folder / RESULTS))
+            is_spoilt = "loss" in cell.record and cell.score("loss") is None
+            return replace(cell, trouble="failed: its loss is not finite") if is_spoilt else cell
+        if (folder / FAILURE).exists():
+            return replace(cell, trouble=f"failed: {' '.join(str(read_record(folder / FAILURE).get('error')).split())}")
+    except DamagedRecordError:
+        return replace(cell, trouble="failed: its record is damaged")
+    return replace(cell, trouble="missing")
+
+
+def _with_gaps(cells: list[CellResult]) -> list[CellResult]:
+    known = {cell.name: cell for cell in cells}
+    for task in {cell.task for cell in cells}:
+        own = [cell for cell in cells if cell.task == task]
+        ks = {cell.k for cell in own}
+        twins = [cell for cell in cells if cell.task == task + SCRATCH_SUFFIX and cell.run in {c.run for c in own}]
+        for run, seed in {(cell.run, cell.seed) for cell in own + twins}:
+            for k in ks:
+                gap = CellResult(task, run, k, seed, trouble="missing")
+                known.setdefault(gap.name, gap)
+    return sorted(known.values(), key=lambda cell: (cell.task, cell.k, cell.run, cell.seed.zfill(20)))

@@ -1,0 +1,33 @@
+"""A mean with its 95% interval."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Estimate:
+    n: int
+    mean: float
+    std: float | None
+    """With n - 1; None for one value."""
+    margin: float | None
+    """Half the width of Student's 95% interval."""
+
+
+def estimate(values: Sequence[float]) -> Estimate:
+    if len(values) == 1:
+        return Estimate(1, values[0], None, None)
+    std = statistics.stdev(values)
+    return Estimate(len(values), statistics.fmean(values), std, _t_quantile(len(values) - 1) * std / len(values) ** 0.5)
+
+
+def _t_quantile(freedom: int) -> float:
+    """With t = sqrt(freedom) tan(angle), the density is a power of the angle's cosine. SciPy is no dependency."""
+    angles = np.linspace(0, math.pi / 2, 200_001)
+    density = np.cos(angles) ** (freedom - 1)
+    mass = np.append(0, np.cumsum(density[1:] + density[:-1]))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, angles))
