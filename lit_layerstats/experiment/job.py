@@ -56,7 +56,8 @@ class Job:
             return
         model = building.build_model(settings, self._data)
         _check_is_testable(model)
-        start_weights = start.load_weights(model, self._start) if self._start else {}
+        replaced = getattr(model, "replaced_in_novel_phase", ()) if settings.phase == "novel" else ()
+        start_weights = start.load_weights(model, self._start, replaced) if self._start else {}
         trainer = self._trainer() if settings.mode == "train" else None
         if trainer is None:
             self._step_to_evaluate()

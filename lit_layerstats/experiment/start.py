@@ -1,6 +1,7 @@
 """The weights that a phase starts from, and how far it has moved from them."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -72,9 +73,11 @@ def _read(path: Path) -> dict[str, Tensor]:
         raise ExperimentError(str(error)) from None
 
 
-def load_weights(model: LightningModule, path: Path) -> dict[str, Tensor]:
-    """Returns what was loaded. One module may be left as it is: a head for other classes."""
+def load_weights(model: LightningModule, path: Path, replaced: Sequence[str] = ()) -> dict[str, Tensor]:
+    """Returns what was loaded. The `replaced` modules are left as they are, and so may one that doesn't fit: a head."""
     saved, own = _read(path), {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    prefixes = tuple(f"{module}." for module in replaced)
+    saved, own = ({name: value for name, value in d.items() if not name.startswith(prefixes)} for d in (saved, own))
     fitting = {name: saved[name] for name, value in own.items() if name in saved and saved[name].shape == value.shape}
     others = [name for name in own | saved if name not in fitting]
     if not fitting or len({name.rpartition(".")[0] for name in others}) > 1:

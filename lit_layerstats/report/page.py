@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from html import escape
 from importlib.resources import files
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from lit_layerstats.report.series import encode, read_grids
 from lit_layerstats.report.sweep import summarize_sweep
 from lit_layerstats.storage.findings import Record
 from lit_layerstats.storage.folder import Folder
-from lit_layerstats.storage.reader import read_findings
+from lit_layerstats.storage.reader import Notify, read_findings
 from lit_layerstats.storage.runs import find_runs
 
 # With plotly's 5 MB, this many float32 values in base64 keep the file under 15 MB.
@@ -81,13 +82,14 @@ def _short_names(urls: list[str]) -> list[str]:
     """Without what all share, and without the history's own id where the rest tells them apart."""
     for candidates in ([url.rpartition("/layerstats/")[0] or url for url in urls], urls):
         parts = [name.split("/") for name in candidates]
-        shared = min([len(os.path.commonprefix(parts)), *(len(p) - (1 if parts[1:] else 2) for p in parts)])
+        alike = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*parts, strict=False))))
+        shared = min([alike, *(len(p) - (1 if parts[1:] else 3) for p in parts)])
         if len(set(names := ["/".join(p[max(0, shared) :]) for p in parts])) == len(names):
             return names
     return urls
 
 
-def _run_data(name: str, run: Folder, findings: list[Record], budget: int, notify: Any) -> dict[str, Any]:
+def _run_data(name: str, run: Folder, findings: list[Record], budget: int, notify: Notify) -> dict[str, Any]:
     sources = read_grids(run, notify)
     series = sum(len(grids.scopes) * len(grids.values) for grids in sources.values())
     columns = min(_MOST_COLUMNS, max(_FEWEST_COLUMNS, budget // max(1, series)))

@@ -19,6 +19,8 @@ class CpuDeepSpeed(DeepSpeedStrategy):
     def setup_distributed(self):
         import deepspeed
 
+        # It allows float16 only on CPUs that have instructions for it.
+        deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
         self._format_config()
         self._config_initialized = True
         self.set_world_ranks()

@@ -11,7 +11,7 @@ from lit_layerstats.experiment.data.base import Columns
 
 
 def pack(documents: Sequence[Sequence[int]], row_length: int, pad_token_id: int) -> Columns:
-    """A document that doesn't fit goes on in the next row as a new sequence. Labels are for a model that shifts them."""
+    """A document that doesn't fit goes on in the next row as a new sequence. The model is to shift the labels."""
     ids = torch.tensor(list(chain.from_iterable(documents)))
     places = torch.arange(len(ids))
     starts = places % row_length == 0

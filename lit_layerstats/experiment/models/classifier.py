@@ -16,6 +16,8 @@ _HEAD_SCALE = 10
 
 
 class PatchClassifier(Learner):
+    replaced_in_novel_phase = ("head",)
+
     def __init__(
         self,
         width: int,
