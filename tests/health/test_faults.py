@@ -1,0 +1,107 @@
+"""Each fault, planted in layer 2 of three kinds of model, must be the run's only finding."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from tests.health.runs import KINDS, Run, adam, conv, findings, mlp, transformer
+
+STEP = 29
+
+
+def on_output(run, change):
+    run.net.layers[2].register_forward_hook(lambda module, inputs, output: change(output))
+
+
+def on_gradient(run, change):
+    def hook(output):
+        output = output.clone()
+        output.register_hook(change)
+        return output
+
+    on_output(run, hook)
+
+
+def own_rate(run, lr):
+    own = set(run.net.layers[2].parameters())
+    run.optimizer = lambda ps: adam([{"params": [p for p in ps if p not in own]}, {"params": list(own), "lr": lr}])
+
+
+def nan_forward(run):
+    on_output(run, lambda x: x / 0 if run.global_step == STEP else x)
+
+
+def nan_backward(run):
+    on_gradient(run, lambda gradient: gradient * torch.nan if run.global_step == STEP else gradient)
+
+
+def nan_in_step(run):
+    def spoil(optimizer):
+        if run.global_step == STEP:
+            optimizer.state[next(run.net.layers[2].parameters())]["exp_avg_sq"].fill_(-1)
+
+    run.on_before_optimizer_step = spoil
+
+
+def left_out(run):
+    own = set(run.net.layers[2].parameters())
+    run.optimizer = lambda parameters: adam([p for p in parameters if p not in own])
+
+
+def dead(run):
+    modules = list(run.net.layers[2].modules())
+    before_relu = modules[[isinstance(module, nn.ReLU) for module in modules].index(True) - 1]
+    nn.init.constant_(before_relu.bias, -30)
+
+
+def coarse(run):
+    own_rate(run, 1e-6)
+    run.options["precision"] = "bf16-true"
+
+
+FAULTS = {
+    "NaN in forward": (nan_forward, "nonfinite", "act"),
+    "NaN in backward": (nan_backward, "nonfinite", "grad"),
+    "NaN in the step": (nan_in_step, "nonfinite", "update"),
+    "left out of the optimizer": (left_out, "not_in_optimizer", "grad"),
+    "detached": (lambda run: on_output(run, torch.detach), "no_gradient", "grad"),
+    "gradient times 1e-6": (lambda run: on_gradient(run, lambda g: g * 1e-6), "vanishing_gradient", "grad"),
+    "one gradient times 300": (
+        lambda run: on_gradient(run, lambda g: g * 300 if run.global_step == STEP else g),
+        "gradient_spike",
+        "grad",
+    ),
+    "learning rate times 100": (partial(own_rate, lr=0.1), "update_too_large", "update"),
+    "bfloat16 weights": (coarse, "updates_lost", "update"),
+    "growing output": (
+        lambda run: on_output(run, lambda x: x * 1.2 ** max(0, run.global_step - 15)),
+        "activation_growth",
+        "act",
+    ),
+    "dead ReLUs": (dead, "dead_units", "act"),
+}
+
+
+@pytest.mark.parametrize("every", [10, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_named_once_with_its_layer(fault, kind, every):
+    plant, name, source = FAULTS[fault]
+    plant(run := Run(KINDS[kind]))
+    found = findings(run, 60, every)
+    assert [(f.name, f.scope, f.source) for f in found] == [(name, "layer_2", source)], found
+    assert found[0].step == {"nonfinite": STEP, "gradient_spike": STEP, "not_in_optimizer": 0}.get(name, found[0].step)
+
+
+@pytest.mark.parametrize("lr", [0.03, 0.1, 1.0])
+@pytest.mark.parametrize("kind", [transformer, conv, mlp])
+def test_a_whole_model_at_too_high_a_rate_is_one_finding(kind, lr):
+    found = findings(Run(kind, partial(adam, lr=lr)), 60)
+    assert [finding.name for finding in found] == ["update_too_large"], found
+
+
+def test_a_deep_sigmoid_net_fades_toward_its_first_layer():
+    found = findings(Run(partial(mlp, 10, nn.Sigmoid), partial(torch.optim.SGD, lr=0.05)), 30)
+    assert [(finding.name, finding.scope) for finding in found] == [("vanishing_gradient", "layer_0")]
