@@ -1,4 +1,4 @@
-"""Real training runs of three kinds of model: digits for the MLP and the convolutional net, text for the transformer."""
+"""Real training runs of three kinds of model, on digits and on text."""
 
 import warnings
 from functools import cache, partial

@@ -1,0 +1,46 @@
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import scipy.stats
+
+from lit_layerstats.report.intervals import estimate
+
+
+def write(task, k, seed, name="results.json", **record):
+    folder = Path(f"outputs/{task}/novel/run-default/{k}-shot/shuffle_seed-{seed}")
+    folder.mkdir(parents=True)
+    (folder / name).write_text(json.dumps({"k_shot": k, "shuffle_seed": seed, "run": None, "shots": [seed]} | record))
+
+
+@pytest.mark.parametrize("n", [2, 3, 8, 200])
+def test_the_interval_is_students(n):
+    values = [float(i * i) for i in range(n)]
+    assert estimate(values).margin == pytest.approx(scipy.stats.t.ppf(0.975, n - 1) * scipy.stats.sem(values), rel=1e-6)
+
+
+def test_scores_are_pooled_and_paired_and_the_absent_are_named(command):
+    for seed, score in enumerate([1, 2, 3]):
+        write("t", 1, seed, loss=score, drift={"layer_0": score / 10})
+        write("t-scratch", 1, seed, loss=2 * score, shots=[seed if seed else 99])
+    write("t", 5, 0, "failure.json", error="MemoryError: full")
+    write("t", 5, 1, loss=None)
+    write("t", 5, 3, loss=7)
+    printed = command("summarize", "outputs", "--csv", "out/table.csv").stdout
+    for line in ("1-shot/shuffle_seed-3: missing", "seed-0: failed: MemoryError: full", "seed-1: failed: its loss"):
+        assert line in printed
+    table = pd.read_csv("out/table.csv").set_index(["task", "k_shot", "metric"])
+    assert table.loc["t", 1, "loss"][["n", "mean", "std", "paired_n", "paired_mean"]].tolist() == [3, 2, 1, 2, -2.5]
+    assert table.loc["t", 1, "drift/layer_0"]["mean"] == pytest.approx(0.2)
+    assert table.loc["t", 5, "loss"][["n", "mean"]].tolist() == [1, 7]
+
+
+def test_results_of_format_1_open_and_a_later_format_is_refused(command):
+    assert "0.8375" in command("summarize", Path(__file__).parent / "format_1").stdout
+    write("t", 1, 0, format=2)
+    assert "upgrade" in command("summarize", "outputs", fails=True).stderr
+
+
+def test_a_folder_without_cells_is_an_error(command):
+    assert "phase=novel" in command("summarize", ".", fails=True).stderr
