@@ -35,9 +35,9 @@ def activation_growth(sample: Sample, memory: Memory, factor: float) -> Suspicio
     if not kept or sample.step >= 1.5 * kept[-1][0]:
         kept.append((sample.step, dict(peaks)))
 
-    # Catching up with the layers before it, or with the unit scale that norms give its input, is not growth.
+    # Catching up with the layers before it, or with the scale that a trained network has anyway, is not growth.
     entry = memory.setdefault("entry", float(np.nan_to_num(sample.facts.entry.get("rms", 0.0))))
-    natural = np.maximum(np.maximum.accumulate(earlier), max(entry, 1.0 * sample.parts.has_norms))
+    natural = np.maximum(np.maximum.accumulate(earlier), max(entry, 1.0 if sample.parts.has_norms else 3.0))
     from_start = rms / start
     # A layer that outgrows its own input is at fault however slowly it does so.
     outgrows = (from_start > factor) & (from_start > factor * np.append(np.inf, np.maximum(from_start[:-1], 1)))

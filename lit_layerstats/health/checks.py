@@ -40,14 +40,14 @@ CHECKS = {
     "not_in_optimizer": Check(not_in_optimizer, 0.0, calm=10),
     "activation_growth": Check(activation_growth, 10.0, causes=("update_too_large", "gradient_spike")),
     "gradient_spike": Check(gradient_spike, 10.0, calm=10, causes=_UNSTABLE),
-    "update_too_large": Check(update_too_large, 0.05, patience=8, causes=("activation_growth", "gradient_spike")),
+    "update_too_large": Check(update_too_large, 0.05, patience=3, causes=("activation_growth", "gradient_spike")),
     "dead_units": Check(dead_units, 0.95, patience=3, calm=10, causes=_UNSTABLE),
     "vanishing_gradient": Check(vanishing_gradient, 1e-4, patience=5, causes=(*_UNSTABLE, "dead_units")),
     "no_gradient": Check(no_gradient, 3.0, calm=10, causes=(*_UNSTABLE, "dead_units", "vanishing_gradient")),
     "updates_lost": Check(updates_lost, 0.9, patience=3, causes=("dead_units", "vanishing_gradient")),
 }
 # For how many samples after its last sign a reported fault still accounts for others.
-_AFTERMATH = 10
+_AFTERMATH = 100
 
 
 def check_thresholds(checks: object) -> dict[str, float]:

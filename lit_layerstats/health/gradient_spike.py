@@ -7,8 +7,9 @@ from lit_layerstats.health.sample import Memory, Sample, Suspicion
 _SAMPLES_FIRST = 5
 # How much of a past peak is remembered one sample later.
 _FADING = 0.98
-# The first steps say little about the gradient many steps later, when a network has left its first plateau.
-_EARLY_GAPS, _EARLY_DOUBT = 2, 10
+# A few samples say little about the gradient many steps later, when a network may have left a plateau. A first gap of
+# this many steps doubles the factor.
+_DOUBTFUL_GAP = 10
 
 
 def gradient_spike(sample: Sample, memory: Memory, factor: float) -> Suspicion | None:
@@ -20,13 +21,13 @@ def gradient_spike(sample: Sample, memory: Memory, factor: float) -> Suspicion |
     past = memory.setdefault("peaks", {})
     peaks, counts = np.array([past.get(name, (0.0, 0)) for name in sample.names]).T
     record, recent = memory.get("record", 0.0), memory.get("recent", 0.0)
-    is_gap = sample.step - memory.get("step", sample.step) > 1
-    memory["gaps"] = memory.get("gaps", 0) + is_gap
+    gap = max(0, sample.step - memory.get("step", sample.step) - 1)
+    memory["gaps"] = memory.get("gaps", 0) + bool(gap)
     memory.update(step=sample.step, record=max(record, total), recent=max(recent * _FADING, total))
     for part in np.flatnonzero(norms).tolist():
         past[sample.names[part]] = (float(max(peaks[part] * _FADING, norms[part])), int(counts[part]) + 1)
 
-    factor *= _EARLY_DOUBT if is_gap and memory["gaps"] <= _EARLY_GAPS else 1
+    factor *= 1 + gap / (_DOUBTFUL_GAP * max(1, memory["gaps"]))
     known = (counts >= _SAMPLES_FIRST) & (norms > 0)
     rises = np.where(known, norms / np.maximum(peaks, 1e-300), 0)
     # A converged model's gradient is tiny, and any hard batch is many times that.

@@ -3,6 +3,7 @@
 import numpy as np
 
 from lit_layerstats.health.sample import Memory, Sample, Suspicion
+from lit_layerstats.metrics.snapshot import Flags
 
 # Zeros, and layers that aren't called, come about in healthy runs: behind a zero-initialised layer until it has moved,
 # and under stochastic depth. They must last this many times longer.
@@ -18,17 +19,22 @@ def no_gradient(sample: Sample, memory: Memory, samples: float) -> Suspicion | N
     if not (expected & ~lacks).any() or not np.nan_to_num(facts.lr[facts.stepped], nan=1.0).any():
         return None  # A skipped batch, or the start of a warm-up, shows nothing about any one layer.
     streaks, reached = memory.setdefault("streaks", {}), memory.setdefault("reached", {})
-    ran = ~np.isnan(sample.outputs("size"))
+    ran, is_blind = _has_run(sample), "act" not in sample.sources
     cut_off, all_before_lack = [], True
-    for part in sample.in_order(expected):
+    for place, part in enumerate(sample.in_order(expected)):
         name = names[part]
         streaks[name] = streaks.get(name, 0) + 1 if lacks[part] else 0
         reached[name] = reached.get(name, False) or not lacks[part]
         all_before_lack &= bool(lacks[part])
-        if is_missing[part] and (ran[part] or (all_before_lack and "act" not in sample.sources)):
+        is_skipped = is_missing[part] and not (ran[part] or is_blind)
+        if is_missing[part] and (name == "embedding" or (all_before_lack and place and not is_skipped)):
             needed = samples
-        elif name == "embedding" or (sample.parts.is_hidden[part] and (all_before_lack or not reached[name])):
-            needed = samples if is_missing[part] and name == "embedding" else _DOUBT * samples
+        elif (
+            name == "embedding"
+            or (is_missing[part] and ran[part])
+            or (sample.parts.is_hidden[part] and ((all_before_lack and not is_skipped) or not reached[name]))
+        ):
+            needed = _DOUBT * samples
         else:
             continue
         if streaks[name] >= needed:
@@ -53,3 +59,12 @@ def no_gradient(sample: Sample, memory: Memory, samples: float) -> Suspicion | N
         f"Look for .detach(), .data or no_grad just after {names[last]}, or for an output that goes unused. If this is "
         "meant, freeze those layers with requires_grad_(False).",
     )
+
+
+def _has_run(sample: Sample) -> Flags:
+    """False too for a layer that handed its input back, as under stochastic depth."""
+    rms = sample.outputs("rms")
+    ran = ~np.isnan(rms)
+    layers = sample.in_order(ran)
+    ran[layers] = rms[layers] != np.append(sample.facts.entry.get("rms", np.nan), rms[layers])[:-1]
+    return np.asarray(ran)

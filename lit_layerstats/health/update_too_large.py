@@ -4,8 +4,13 @@ import numpy as np
 
 from lit_layerstats.health.sample import Memory, Sample, Suspicion
 
+# Adaptive optimizers take their largest steps first, and a sound run may be over the limit for a while. It is at
+# fault if it goes this many times over, or stays over for this many steps.
+_FAR, _LONG = 4.5, 25
 # So far over the limit, one sample is proof enough.
 _CERTAIN = 10
+# A head or an embedding has no layers to disturb on one side, and often starts small.
+_OUTER_ALLOWANCE = 2
 
 
 def update_too_large(sample: Sample, memory: Memory, limit: float) -> Suspicion | None:
@@ -23,10 +28,17 @@ def update_too_large(sample: Sample, memory: Memory, limit: float) -> Suspicion 
     typical = np.median(weights[weights > 0])
     weights = np.where(weights < typical / 2, typical, weights)
     ratios = np.sqrt(sample.share(sample.by_tensor("update", "rms") ** 2, matrices)) / weights
-    worst = int(ratios.argmax())
-    if ratios[worst] <= limit:
+    judged = np.where(parts.is_hidden, ratios, ratios / _OUTER_ALLOWANCE)
+    if judged.max() <= limit:
+        memory.clear()
         return None
-    over = sample.in_order(ratios > limit)
+    memory["peak"] = max(memory.get("peak", 0.0), float(judged.max()))
+    if sample.step - memory.setdefault("since", sample.step) < _LONG and memory["peak"] <= _FAR * limit:
+        return None
+    over = sample.in_order(judged > limit)
+    # Where hidden layers are far over too, the head's being further says nothing more.
+    hidden = judged * parts.is_hidden
+    worst = int(hidden.argmax() if hidden.max() > max(limit, judged.max() / 3) else judged.argmax())
     rates = facts.lr[(parts.of_tensor == worst) & ~np.isnan(facts.lr)]
     return Suspicion(
         sample.names[worst],
@@ -37,5 +49,5 @@ def update_too_large(sample: Sample, memory: Memory, limit: float) -> Suspicion 
         + (f", at a learning rate of {rates.max():.3g}" if len(rates) else "")
         + f". Over the limit of {limit:.0%}: {sample.listing(over)}.",
         "Lower the learning rate, or warm it up. Healthy steps change a layer by about 0.1% to 1%.",
-        is_certain=bool(ratios[worst] > _CERTAIN * limit),
+        is_certain=bool(judged[worst] > _CERTAIN * limit),
     )

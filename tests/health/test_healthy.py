@@ -145,7 +145,7 @@ def run(*arguments, **options):
     return lambda seed: Run(*arguments, seed=seed, **options)
 
 
-sgd = partial(optim.SGD, lr=0.05, momentum=0.9)
+sgd = partial(optim.SGD, lr=0.02, momentum=0.9)
 warm_up = partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: min(1, step / 100))
 cosine = partial(lr_scheduler.CosineAnnealingLR, T_max=STEPS - 1)
 QUICK = {
@@ -161,7 +161,7 @@ OTHERS = {
     "MLP, one example a step": run(mlp, batch_size=1),
     "MLP of 8 layers": run(partial(mlp, 8)),
     "MLP, tanh, RMSprop": run(partial(mlp, 4, nn.Tanh), partial(optim.RMSprop, lr=1e-3)),
-    "convolutional, SGD": run(conv, partial(sgd, lr=0.02, weight_decay=5e-4)),
+    "convolutional, SGD": run(conv, partial(sgd, weight_decay=5e-4)),
     "convolutional, one cycle": run(conv, adam, partial(lr_scheduler.OneCycleLR, max_lr=5e-3, total_steps=STEPS + 1)),
     "convolutional, Adagrad": run(conv, partial(optim.Adagrad, lr=1e-2)),
     "transformer, cosine to 0": run(transformer, adam, cosine),
