@@ -85,7 +85,7 @@ def test_runs_stand_side_by_side_and_their_names_stay_text(show):
     assert page.locator("#heatmaps figcaption").all_inner_texts() == ["<b>one has no act rms", "two"]
     page.select_option("#source", "grad")
     assert HOSTILE in page.inner_text("#findings")
-    assert page.locator("#heatmaps .ytick").first.text_content() == "<img src=x onerror=alert(1)>_0"
+    assert page.locator("#heatmaps .ytick text").first.text_content() == "<img src=x onerror=alert(1)>_0"
     assert page.locator("img, b").count() == 0
 
 

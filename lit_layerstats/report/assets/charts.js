@@ -25,7 +25,7 @@ function stepLabel(source, column) {
 
 function valueAxis(view, range) {
   const margin = range && (range[1] - range[0]) * 0.05 + 1e-9;
-  return { title: { text: plain(view.label) }, type: view.log ? "log" : "linear", exponentformat: "e", dtick: view.log && range && range[1] - range[0] > 1 && range[1] - range[0] < 3 ? "D2" : undefined, range: range && [range[0] - margin, range[1] + margin] };
+  return { title: { text: plain(view.label) }, type: view.log ? "log" : "linear", exponentformat: "e", minorloglabels: "complete", range: range && [range[0] - margin, range[1] + margin] };
 }
 
 function heatmap(run, source, view) {
