@@ -24,7 +24,13 @@ from lit_layerstats import LayerStatsMonitor
 
 INTERVAL = 50
 EVERY_STEP = ("ours, a step that isn't sampled", "ours, record_every_step")
-HOOKS = ("on_train_batch_start", "on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_train_batch_end")
+HOOKS = (
+    "on_train_batch_start",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+)
 
 
 class Task(L.LightningModule):
@@ -108,7 +114,9 @@ def main() -> None:
         os.environ.update(WANDB_DIR=folder, WANDB_MODE="offline", WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
         turns = Turns(monitors(), device)
         steps = len(turns.cases) * (arguments.rounds + 1)
-        rows = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in torch.randint(30_000, (steps, *shape))]
+        rows = [
+            {"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in torch.randint(30_000, (steps, *shape))
+        ]
         options = {"precision": "bf16-mixed" if device == "cuda" else "32-true", "logger": TensorBoardLogger(folder)}
         quiet = dict.fromkeys(["enable_progress_bar", "enable_checkpointing", "enable_model_summary"], False)
         trainer = L.Trainer(accelerator=device, devices=1, max_steps=steps, callbacks=[turns], **options, **quiet)
@@ -122,7 +130,11 @@ def main() -> None:
         in_hooks, added = statistics.median(turns.in_hooks[name][1:]), middle / (1 if name in EVERY_STEP else INTERVAL)
         table.append([name, f"{middle:+.1%} ({low:+.1%} to {high:+.1%})", f"{in_hooks * 1e3:.1f} ms", f"{added:+.2%}"])
     print(f"{machine(device)}; a plain step takes {statistics.median(plain) * 1e3:.0f} ms; {arguments.rounds} rounds")
-    print(tabulate(table, ["monitor", "one step (quartiles)", "in callback hooks", "the run"], "github", disable_numparse=True))
+    print(
+        tabulate(
+            table, ["monitor", "one step (quartiles)", "in callback hooks", "the run"], "github", disable_numparse=True
+        )
+    )
 
 
 if __name__ == "__main__":

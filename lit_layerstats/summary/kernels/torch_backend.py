@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -27,6 +28,10 @@ def run(work: Work) -> Tensor:
     owners: list[int] = []
     sums: list[Tensor] = []
 
+    @cache
+    def scratch(dtype: torch.dtype) -> Tensor:
+        return torch.empty(2 * SLAB, dtype=dtype, device="cpu")
+
     def merge_blocks() -> None:
         blocks = torch_kernel.to_summaries(move(torch.cat(sums, 1), home).double())
         members: dict[int, list[int]] = defaultdict(list)
@@ -44,7 +49,7 @@ def run(work: Work) -> Tensor:
         if len(owners) >= _BLOCKS_PER_MERGE:
             merge_blocks()
         limit, one_owner = limits[x.dtype], slab_owners[0] == slab_owners[-1]
-        quick = torch_kernel.quick_sums(x, limit) if one_owner and x.is_cpu else None
+        quick = torch_kernel.quick_sums(x, limit, scratch(x.dtype)) if one_owner and x.is_cpu else None
         sums.append(torch_kernel.careful_sums(x, limit) if quick is None else quick)
         owners += slab_owners
         if work.histograms:

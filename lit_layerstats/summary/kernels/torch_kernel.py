@@ -11,14 +11,16 @@ from torch import Tensor
 from lit_layerstats.summary.buckets import BUCKETS, LARGEST_BITS, STEPS, ZERO_BUCKET
 
 
-def quick_sums(x: Tensor, limit: float | Tensor) -> Tensor | None:
+def quick_sums(x: Tensor, limit: float | Tensor, scratch: Tensor) -> Tensor | None:
     """`careful_sums` in half the passes, for CPU rows that will merge into one; None if a value isn't finite.
 
-    The rows share one scale. Where that loses a row's own spread, the spread between rows dwarfs it.
+    The rows share one scale. Where that loses a row's own spread, the spread between rows dwarfs it. `scratch` has
+    room for two copies of `x`: the page faults of fresh memory would cost as much as the arithmetic.
     """
     sums = x.new_empty(11, len(x))
     count, zeros, low, high, unit, pivot, abs_sum, s1, s2, s3, s4 = sums.unbind()
-    d = x.abs()
+    d, d2 = scratch[: 2 * x.numel()].view(2, *x.shape).unbind()
+    torch.abs(x, out=d)
     torch.sum(d, 1, out=abs_sum)
     # Through numpy, so that a watch for reads that wait on a device doesn't count this one.
     largest = float(abs_sum.numpy().max())
@@ -31,7 +33,7 @@ def quick_sums(x: Tensor, limit: float | Tensor) -> Tensor | None:
     torch.sum(x, 1, out=pivot).mul_(factor).div_(x.shape[1])
     torch.add(-pivot[:, None], x, alpha=factor, out=d)
     torch.sum(d, 1, out=s1)
-    d2 = d * d
+    torch.mul(d, d, out=d2)
     torch.sum(d2, 1, out=s2)
     torch.linalg.vector_norm(d2, dim=1, out=s4).square_()
     torch.sum(d.mul_(d2), 1, out=s3)

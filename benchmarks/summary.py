@@ -1,4 +1,4 @@
-"""`HiddenLayerStats` reset + update + compute against two baselines: python benchmarks/kernels.py [--device cuda]"""
+"""`HiddenLayerStats` reset + update + compute against two baselines: python benchmarks/summary.py [--device cuda]"""
 
 import argparse
 import os

@@ -1,0 +1,70 @@
+"""What programs are written against. A line here may be added to, and never changed."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import lit_layerstats
+from lit_layerstats import experiment
+
+OVERRIDES = "layers=None, components=None, exclude=()"
+SIGNATURES = {
+    "LayerStatsMonitor": "*, sources=('weight', 'grad', 'update', 'act'), every_n_train_steps=None, detail='layer', "
+    f"stats=None, {OVERRIDES}, prefix='', histograms=False, mask_key=None, update_memory_mb=256, "
+    "eager_sampling=False, record_every_step=False, checks=True, stop_on=(), history=True, dirpath=None, verbose=True",
+    "BatchMonitor": "*, every_n_train_steps=None, check_first_n_batches=2, strict=False, prefix='batch/', "
+    "**conventions",
+    "Metric": "name=None, *, cumulative=True, **kwargs",
+    "TensorStats": "name=None, **kwargs",
+    "HiddenLayerStats": f"name=None, *, sources=('weight',), detail='layer', {OVERRIDES}, **kwargs",
+    "BatchStats": "name=None, **conventions",
+    "Finding": "name, step, scope, source, value, reference, message, advice",
+    "compute_tensor_stats": "tensor, mask=None",
+    "compute_global_hidden_layer_metrics": f"model, *, {OVERRIDES}",
+    "compute_layer_metrics": f"model, *, sources=('weight',), detail='layer', {OVERRIDES}",
+    "get_all_metrics": "",
+    "load_history": "path",
+    "analyze_batch": "batch, *, pad_token_id=None, eos_token_id=None, ignore_index=None, vocab_size=None, "
+    "tokenizer=None, objective=None, position_start=0, context_labels=False, keys=None",
+    "check_isolation": "model, batch, *, atol=None, **conventions",
+    "get_ckpt_path": "config, ckpt_steps=None, *, create=True",
+    "get_output_path": "config, ckpt_steps=None, *, create=True",
+    "sample_k_shot": "labels, k, seed",
+    "manual_average_gradients": "model, accelerator=None, *, group=None",
+}
+
+
+def test_the_public_names():
+    assert {*lit_layerstats.__all__, *experiment.__all__} == {
+        *SIGNATURES,
+        "AttrDict",
+        "BatchReport",
+        "LayerStatsWarning",
+    }
+    fields = {field.name for field in dataclasses.fields(lit_layerstats.BatchReport)}
+    assert fields >= {"batch_size", "max_length", "padding_frac", "tensors", "rows", "problems", "not_run"}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_signature(name):
+    parameters = inspect.signature(getattr(lit_layerstats, name, None) or getattr(experiment, name)).parameters
+    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters.values()])
+    assert str(bare) == f"({SIGNATURES[name]})"
+
+
+def test_a_callbacks_checkpoint_state_of_format_1_loads():
+    found = {"name": "nonfinite", "step": 3, "scope": "layer_1", "source": "act", "value": 1.0, "reference": 0.0}
+    layers = {"format": 1, "findings": [found | {"message": "m", "advice": "a"}], "memory": {}, "history": None}
+    batches = {"format": 1, "totals": [10, 8], "is_whole": True}
+    for callback, state in ((lit_layerstats.LayerStatsMonitor(), layers), (lit_layerstats.BatchMonitor(), batches)):
+        callback.load_state_dict(state)
+        assert callback.state_dict() == state
+
+
+def test_importing_loads_nothing_heavy_beyond_what_lightning_does():
+    code = "import sys, lightning; old = set(sys.modules); from lit_layerstats import *; print(*set(sys.modules) - old)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"hydra", "pandas", "pyarrow", "plotly", "numba", "triton", "transformers"}
