@@ -3,8 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+CORE_TESTS := tests/summary/test_kernels.py tests/layout/test_discovery.py tests/metrics tests/storage \
+	tests/batches/test_analysis.py tests/experiment/test_parts.py \
+	$(addprefix tests/callbacks/test_,sources.py trainer_settings.py promises.py findings.py batch_monitor.py)
 
-.PHONY: demo test test-slow test-deepspeed lint
+.PHONY: demo test test-slow test-deepspeed test-oldest lint
 
 demo: $(VENV)/.base
 	$(BIN)/lit-layerstats demo
@@ -13,10 +16,17 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
 
 test-deepspeed: $(VENV)/.deepspeed
 	PATH="$(abspath $(BIN)):$$PATH" DS_ACCELERATOR=cpu $(BIN)/pytest -q -m deepspeed
+
+test-oldest: $(VENV)-oldest/bin/pytest
+	$< -q -m 'not slow' $(CORE_TESTS)
+
+$(VENV)-oldest/bin/pytest: constraints-oldest.txt
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(@D)/pip install --quiet --constraint $< --editable '.[cpu]' hypothesis matplotlib pytest pytest-timeout pytest-xdist scipy
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -67,7 +67,7 @@ def check_masking(view: View, problems: Problems) -> None:
 def _decoder_padding(view: View) -> Flags:
     mask, given = view.entries.tensors.get("decoder_attention_mask"), view.given
     if mask is not None and mask.shape == view.labelled.shape:
-        return (mask == 0).numpy()
+        return np.asarray(mask == 0)
     if view.pad is None:
         return np.zeros_like(view.labelled)
     padding = view.labelled & ~span_of(view.labelled & (view.labels != view.pad))

@@ -51,10 +51,15 @@ def check_padding(view: View, problems: Problems) -> None:
         ),
         by_run=True,
     )
-    for role in ("within_seq_position_ids", "global_position_ids"):
-        if (positions := view.array(role)) is not None:
-            text = f"{view.name(role)!r} has a position on padding; expected -1. Usually it was padded with 0."
-            problems.flag("padding_not_masked", ~view.span & (positions >= 0), lambda *_, text=text: text, by_run=True)  # type: ignore[misc]
+    positioned = np.zeros_like(view.real)
+    for role in view.entries.tensors.keys() & {"within_seq_position_ids", "global_position_ids"}:
+        positioned |= view.array(role) >= 0
+    problems.flag(
+        "padding_not_masked",
+        positioned & ~view.span,
+        lambda row, index: "padding has a position; expected -1. Usually the positions were padded with 0.",
+        by_run=True,
+    )
     _check_unmasked_pad_tokens(view, problems)
 
 

@@ -57,7 +57,7 @@ def _choice(key: str, value: object, choices: list[str]) -> None:
 
 
 def _number(key: str, value: Any, kind: type, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | kind) or not least <= value < float("inf"):
+    if type(value) not in (int, kind) or not least <= value < float("inf"):
         raise ExperimentError(f"{key} must be a {'whole ' * (kind is int)}number, {least} or more; got {value!r}")
 
 
