@@ -23,7 +23,8 @@ def main() -> None:
     """A mistake in the command or a config is one line; HYDRA_FULL_ERROR=1 shows its traceback."""
     wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
     os.environ["HYDRA_FULL_ERROR"] = "1"
-    sys.argv[1:] = map(_quoted, sys.argv[1:])
+    # Hydra's parser fails on a flag between overrides.
+    sys.argv[1:] = sorted(map(_quoted, sys.argv[1:]), key=lambda argument: argument not in ("-m", "--multirun"))
     try:
         hydra.main("pkg://lit_layerstats.conf", "config", version_base="1.3")(_run_cell)()
     except (ExperimentError, HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:

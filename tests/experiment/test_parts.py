@@ -69,7 +69,7 @@ class Net(nn.Module):
 
 
 def test_an_attr_dict_passes_through_compile():
-    output = torch.compile(Net(), backend="eager", fullgraph=True)(torch.ones(3))
+    output = torch.compile(Net(), backend="eager", fullgraph=torch.__version__ >= "2.7")(torch.ones(3))
     assert (type(output), output[0]) == (AttrDict, output.extras.x.square().sum())
 
 

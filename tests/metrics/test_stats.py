@@ -131,6 +131,7 @@ def measure_on_ranks():
 
 
 @pytest.mark.xdist_group("ranks")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 doesn't run on CPUs")
 def test_two_ranks_get_what_one_process_gets():
     parameters = list(net_with_gradients().parameters())
     for found in run_on_ranks(measure_on_ranks, 2):
