@@ -8,6 +8,7 @@ from lit_layerstats.batches.containers import Key, fields_of, find_holders
 IGNORE_INDEX = -100
 # Additive masks block with -inf, the type's minimum or -10000 (-9984 in bfloat16); smaller values are biases.
 _BLOCKED = -9000.0
+_OTHER_MASKS = ("decoder_", "global_", "pixel_", "cross_", "image_", "feature_")
 
 
 def find_padding_mask(batch: object, mask_key: Key | None = None) -> Tensor | None:
@@ -29,6 +30,13 @@ def find_padding_mask(batch: object, mask_key: Key | None = None) -> Tensor | No
     if real is not None and ids is not None and ids.ndim == 2 and real.shape == (1, ids.shape[1]):
         return real.expand(ids.shape)
     return real
+
+
+def list_padding_masks(batch: object) -> list[str]:
+    """The keys of all that looks like a mask of the model's input, as for the two texts of a pair."""
+    holders = find_holders(batch, ("attention_mask",)) or [batch]
+    keys = (str(key) for holder in holders for key in fields_of(holder))
+    return [key for key in keys if "attention_mask" in key and not key.startswith(_OTHER_MASKS)]
 
 
 def find_decoder_mask(batch: object) -> Tensor | None:

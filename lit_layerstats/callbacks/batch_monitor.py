@@ -79,14 +79,19 @@ class BatchMonitor(Callback):
                 self._totals, self._is_whole = totals
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer_access.hides_its_batches(trainer):
+            self._notices.warn("iter", "with dataloader_iter BatchMonitor sees no batch: use BatchStats in the step")
+            return
         self._world_size = trainer_access.ranks_of(trainer).world_size
         self._counts = torch.zeros(2, COUNTS, dtype=torch.int64, device=trainer.strategy.root_device)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._counts is None:
+            return
         if self._checked < self._to_check:
             self._checked += 1
             self._check(trainer, batch, batch_idx)
-        if self._counts is not None and trainer_access.holds_own_data(trainer):
+        if trainer_access.holds_own_data(trainer):
             with self._guard("counting a batch's tokens") as outcome:
                 counts = count_batch(batch, self._conventions).to(
                     self._counts.device, non_blocking=self._counts.is_cuda
@@ -141,7 +146,8 @@ class BatchMonitor(Callback):
         return {} if any(failed) else read_counts(step)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._add_up()
+        if self._counts is not None:
+            self._add_up()
         self._counts = None
         if trainer.is_global_zero:
             with self._guard("handing the results back from a spawned process"):

@@ -25,7 +25,7 @@ def explain_gaps(entry: Pending, snapshot: Snapshot, asked: Collection[str], not
     tapped = [name for name in ("act", "act_grad") if name in asked and name not in failed]
     if not tapped or not layout.has_layers:
         return
-    if "act" in tapped and "act_grad" in absent and "act" not in absent:
+    if entry.has_stepped and "act" in tapped and "act_grad" in absent and "act" not in absent:
         notices.warn(
             "no act_grad",
             f"no layer's output got a gradient at step {step}, so it has no `act_grad` keys. Under manual "

@@ -160,11 +160,13 @@ class LayerStatsMonitor(Callback):
             sampler.before_backward(loss)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if sampler := self._sampler:
+        if self._run and (sampler := self._sampler):
             sampler.after_backward()
+            self._run.sampling.end_passes()
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if sampler := self._sampler:
+        if self._run and (sampler := self._sampler):
+            self._run.sampling.end_passes()
             sampler.before_step(trainer_access.bare_optimizer(optimizer))
 
     def on_train_batch_end(

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 
 from lit_layerstats._guard import Guard
 from lit_layerstats._warnings import Notices
+from lit_layerstats.batches.containers import find_holders
 from lit_layerstats.callbacks import trainer_access
 from lit_layerstats.callbacks.settings import Settings
 from lit_layerstats.metrics.exchange import StepReadings, merge_over_ranks, move_to_host, size_in_bytes
@@ -25,6 +26,7 @@ from lit_layerstats.summary import table_device
 MOST_PENDING_BYTES = 64 << 20
 # What a step's readings take beside their tensors' elements.
 _OVERHEAD_BYTES = 16 << 10
+_MASK_KEYS = ("attention_mask", "sequence_ids")
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,12 @@ class Sampling:
             context = Step(plan, training, self._guard, self._notices) if training else None
             self.sampler = Sampler(plan, self._settings.readers, self._guard, context)
         self._during_batch.callback(self.sampler.end_batch)
+        if trainer_access.hides_its_batches(self._trainer):
+            if {"act", "act_grad"} & set(self._settings.sources) and find_holders(batch, _MASK_KEYS):
+                self._notices.warn(
+                    "iter", "with dataloader_iter no batch's mask is known, so activations include padding"
+                )
+            batch = None
         self.sampler.start_batch(batch)
         with self._guard("preparing a sampled step"):
             if self._settings.eager_sampling:
@@ -104,6 +112,11 @@ class Sampling:
             return loss
 
         return args[:1], {**kwargs, "closure": closure_then_read}
+
+    def end_passes(self) -> None:
+        """Under automatic optimization any later pass is not training's, but another callback's."""
+        if self.sampler is not None and self._trainer.lightning_module.automatic_optimization:
+            self.sampler.end_batch()
 
     def end_batch(self) -> None:
         self._during_batch.close()

@@ -1,5 +1,6 @@
 """What the callbacks need to know of a Trainer. Every use of a private Lightning name is here."""
 
+import inspect
 from typing import Any
 
 import torch.distributed as dist
@@ -33,6 +34,11 @@ def is_dev_run(trainer: Trainer) -> bool:
 def is_spawned(trainer: Trainer) -> bool:
     """Whether the ranks are children of the process that called `fit`."""
     return hasattr(trainer.strategy.launcher, "get_extra_results")
+
+
+def hides_its_batches(trainer: Trainer) -> bool:
+    """A `training_step` that takes `dataloader_iter` fetches its own, and callbacks are shown the one before."""
+    return "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
 
 
 def tensor_parallel_size(trainer: Trainer) -> int:

@@ -40,7 +40,7 @@ def _quoted(argument: str) -> str:
     key, _, value = argument.partition("=")
     if argument.startswith("-") or not value or value[0] in "'\"[{" or "${" in value:
         return argument
-    if os.path.exists(value) or ("," not in value and not value.isascii()):
+    if os.path.exists(value) or ("," not in value and (key.endswith(("dir", "path")) or not value.isascii())):
         is_plain = re.fullmatch(r"[\w./-]+", value, re.ASCII)
         return argument if is_plain else key + "='" + value.replace("'", "\\'") + "'"
     return argument

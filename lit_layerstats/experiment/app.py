@@ -1,8 +1,12 @@
 """The function that Hydra runs for each cell."""
 
+import codecs
 import logging
 import sys
 import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
@@ -29,7 +33,17 @@ def current_launch(config: DictConfig) -> Launch:
     overrides = list(hydra.overrides.task)
     files = {"config.yaml": config, "hydra.yaml": {"hydra": hydra}, "overrides.yaml": overrides}
     launcher = hydra.launcher["_target_"] if hydra.mode == RunMode.MULTIRUN else None
+    for source in hydra.runtime.config_sources:
+        if source.provider == "command-line":
+            _check_headers(Path(source.path), hydra.runtime.choices)
+            overrides = [f"--config-dir={source.path}", *overrides]
     return Launch(overrides, launcher, {name: OmegaConf.to_yaml(value) for name, value in files.items()})
+
+
+def _check_headers(folder: Path, choices: Mapping[str, Any]) -> None:
+    for path in (folder / group / f"{choice}.yaml" for group, choice in choices.items()):
+        if path.is_file() and (text := path.read_bytes()).startswith(codecs.BOM_UTF8) and b"@package" in text:
+            raise ExperimentError(f"a byte order mark hides {path}'s @package line from Hydra: save it as plain UTF-8")
 
 
 def quieten_lightning() -> None:

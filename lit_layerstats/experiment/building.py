@@ -14,7 +14,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lit_layerstats.callbacks.batch_monitor import BatchMonitor
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.errors import ExperimentError
-from lit_layerstats.experiment.settings import did_you_mean
+from lit_layerstats.experiment.settings import TRAINING, did_you_mean
 from lit_layerstats.experiment.shots import stable_number
 
 # These configure the app, and a target gets them only if it asks for them.
@@ -55,6 +55,11 @@ def check_targets(settings: AttrDict) -> None:
     for key in ("dataset", "model"):
         _arguments(key, settings[key], _target(key, settings[key]))
     build_callbacks(settings, None)
+    if all(settings[key]["_target_"].startswith("lit_layerstats.") for key in ("dataset", "model")):
+        for name in settings.training[settings.phase].keys() - TRAINING.keys():
+            raise ExperimentError(
+                f"training.{settings.phase}.{name} is unknown; the settings are {', '.join(TRAINING)}"
+            )
 
 
 def _offered(settings: AttrDict) -> dict[str, Any]:
@@ -97,6 +102,7 @@ def _arguments(key: str, config: Mapping[str, Any], target: Any) -> dict[str, An
                 f"{key}.{name} is no argument of {target.__name__}{did_you_mean(name, list(parameters))}"
             )
         kind = parameters[name].annotation if name in parameters else None
+        kind = next((known for known in _ACCEPTED if known.__name__ == kind), kind)  # A postponed annotation.
         if isinstance(kind, type) and value is not None and not isinstance(value, _ACCEPTED.get(kind, object)):
             raise ExperimentError(f"{key}.{name} must be of type {kind.__name__}; got {value!r}")
     return arguments
@@ -117,7 +123,7 @@ def _build(key: str, config: Mapping[str, Any], offered: Mapping[str, Any], *, o
             raise ExperimentError(
                 f"{key}: {target.__name__} is {error}; check that the model suits the dataset"
             ) from None
-        return target(**arguments)
+        return target(**AttrDict(arguments).to_dict())
     except ExperimentError:
         raise
     except (ValueError, TypeError, ImportError, InstantiationException) as error:

@@ -24,7 +24,7 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
 
 
 class Resumable(Callback):
-    """Saves whole checkpoints or none, and seeds each batch anew, so that a resumed run goes on as it would have."""
+    """Saves whole checkpoints or none, and seeds each batch anew, so that a resumed run draws the same numbers."""
 
     def __init__(self, folder: Path, every_n_steps: int, seed: int) -> None:
         self._folder, self._interval, self._seed = folder, every_n_steps, seed

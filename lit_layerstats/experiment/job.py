@@ -5,6 +5,7 @@ import re
 from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class Job:
         self._start = check(settings, launch)
         seed_everything(building.training_seed(settings), workers=True, verbose=False)
         self._data = building.build_data(settings)
-        start.check_against_base(settings, self._data)
+        start.check_against_base(settings, self._data, self._start)
         start_fingerprint = start.fingerprint(self._start) if self._start else None
         self._identity = identity_of(settings, getattr(self._data, "fingerprint", None), start_fingerprint)
 
@@ -55,7 +56,7 @@ class Job:
         if self._is_done():
             return
         model = building.build_model(settings, self._data)
-        _check_is_testable(model)
+        _check_is_testable(model, self._data)
         replaced = getattr(model, "replaced_in_novel_phase", ()) if settings.phase == "novel" else ()
         start_weights = start.load_weights(model, self._start, replaced) if self._start else {}
         trainer = self._trainer() if settings.mode == "train" else None
@@ -102,7 +103,7 @@ class Job:
             elif self._settings.phase == "novel" and hasattr(model, "start_novel_phase"):
                 model.start_novel_phase(self._data)  # type: ignore[operator]
             try:
-                trainer.fit(model, datamodule=self._data, ckpt_path=saved[max(saved)] if saved else None)
+                trainer.fit(model, datamodule=self._data, **_resuming(saved[max(saved)]) if saved else {})
             finally:
                 _end_logging(trainer)
         step = max(checkpoints_in(cell.folder), default=0)
@@ -139,7 +140,14 @@ class Job:
         print(f"{path}: {', '.join(f'{name} {value:.4g}' for name, value in scores.items())}")
 
 
-def _check_is_testable(model: LightningModule) -> None:
+def _resuming(path: Path) -> dict[str, Any]:
+    """The cell wrote this checkpoint itself, with whatever objects the model keeps among its hyperparameters."""
+    return {"ckpt_path": path} | (
+        {"weights_only": False} if "weights_only" in signature(Trainer.fit).parameters else {}
+    )
+
+
+def _check_is_testable(model: LightningModule, data: LightningDataModule) -> None:
     if not isinstance(model, LightningModule):
         raise ExperimentError(
             f"model._target_ must make a lightning.pytorch.LightningModule; got {type(model).__name__}"
@@ -148,12 +156,17 @@ def _check_is_testable(model: LightningModule) -> None:
         raise ExperimentError(
             f"{type(model).__name__} needs a test_step that logs `loss`, so that the cell has a result"
         )
+    loader = "test_dataloader" if is_overridden("test_step", model) else "val_dataloader"
+    if not (is_overridden(loader, data, LightningDataModule) or is_overridden(loader, model)):
+        raise ExperimentError(f"{type(data).__name__} needs a {loader}, so that the cell has a result")
 
 
 def _scores(trainer: Trainer, model: LightningModule, data: LightningDataModule) -> dict[str, float]:
     evaluate = trainer.test if is_overridden("test_step", model) else trainer.validate
     logged = {name: value for part in evaluate(model, datamodule=data, verbose=False) for name, value in part.items()}
     scores = {re.sub(r"^(test|val)[_/]", "", name): float(value) for name, value in logged.items()}
+    if not scores:
+        raise ExperimentError(f"{type(model).__name__} logged no score: call self.log('loss', ...) in its test_step")
     return {"accuracy" if name == "acc" else name: value for name, value in scores.items()}
 
 

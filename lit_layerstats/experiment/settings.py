@@ -1,5 +1,6 @@
 """From Hydra's config to checked, plain settings."""
 
+import os
 from difflib import get_close_matches
 from typing import Any
 
@@ -12,7 +13,7 @@ from lit_layerstats.experiment.paths import get_ckpt_path, get_output_path
 from lit_layerstats.storage.results import SCRATCH_SUFFIX
 
 # Each number's type and least value.
-_TRAINING = {
+TRAINING = {
     "max_steps": (int, 1),
     "batch_size": (int, 1),
     "warmup_steps": (int, 0),
@@ -31,7 +32,7 @@ def settings_of(config: DictConfig) -> AttrDict:
         raise ExperimentError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     _choice("phase", settings.phase, list(settings.training))
     _choice("mode", settings.mode, ["train", "infer"])
-    for name, (kind, least) in _TRAINING.items():
+    for name, (kind, least) in TRAINING.items():
         _number(f"training.{settings.phase}.{name}", settings.training[settings.phase].get(name), kind, least)
     _number("checkpoint_every_n_steps", settings.checkpoint_every_n_steps, int, 1)
     _number("k_shot", settings.dataset.novel_settings.k_shot, int, 1)
@@ -42,6 +43,9 @@ def settings_of(config: DictConfig) -> AttrDict:
             raise ExperimentError("inference.ckpt_steps picks the checkpoint for mode=infer: pass that too, or drop it")
     settings.init, settings.ckpt_dir = str(settings.init), str(settings.ckpt_dir)
     settings.inference.output_dir = str(settings.inference.output_dir)
+    for root in (settings.ckpt_dir, settings.inference.output_dir):
+        if os.path.isfile(root):
+            raise ExperimentError(f"{root} is a file: ckpt_dir and inference.output_dir must be folders")
     if settings.phase == "novel" and settings.init == "scratch":
         settings.task_name = str(settings.task_name).removesuffix(SCRATCH_SUFFIX) + SCRATCH_SUFFIX
     try:

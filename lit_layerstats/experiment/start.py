@@ -1,12 +1,14 @@
 """The weights that a phase starts from, and how far it has moved from them."""
 
 import hashlib
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.cell import Cell
@@ -17,9 +19,18 @@ from lit_layerstats.layout import Overrides
 from lit_layerstats.metrics.rollup import flatten, roll_up_update
 from lit_layerstats.sources.model_view import LayoutCache
 from lit_layerstats.storage.checkpoints import CheckpointError, open_checkpoint
+from lit_layerstats.storage.results import CELL, read_record
 from lit_layerstats.summary import summarize
 
-_SHARED_WITH_BASE = ("dataset", "model", "task_name", "ckpt_dir", "inference.output_dir", "--config-dir")
+_SHARED_WITH_BASE = (
+    "dataset",
+    "model",
+    "task_name",
+    "ckpt_dir",
+    "inference.output_dir",
+    "training.base",
+    "--config-dir",
+)
 _NOVEL_ONLY = ("dataset.novel",)
 
 
@@ -28,13 +39,13 @@ def find_start(settings: AttrDict, overrides: list[str]) -> Path | None:
     if settings.init == "scratch" or (settings.init == "base" and settings.phase != "novel"):
         return None
     if settings.init == "base":
-        base = _base_cell(settings)
+        base = Cell(settings | {"phase": "base"})
         if (path := checkpoints_in(base.folder).get(base.final_step or -1)) is not None:
             return path
         kept = [o for o in overrides if o.lstrip("+").startswith(_SHARED_WITH_BASE) and not o.startswith(_NOVEL_ONLY)]
         raise ExperimentError(
             f"the novel phase starts from the base phase's last checkpoint, and {base.folder} has no finished run: "
-            f"make it with `{' '.join(['lit-layerstats-train', *kept, 'phase=base'])}`, or pass init=scratch"
+            f"make it with `{shlex.join(['lit-layerstats-train', *kept, 'phase=base'])}`, or pass init=scratch"
         )
     path = Path(settings.init).expanduser()
     if not path.exists():
@@ -42,15 +53,13 @@ def find_start(settings: AttrDict, overrides: list[str]) -> Path | None:
     return next((inner for inner in (path / FILE, *reversed(checkpoints_in(path).values())) if inner.exists()), path)
 
 
-def _base_cell(settings: AttrDict) -> Cell:
-    return Cell(settings | {"phase": "base"})
-
-
-def check_against_base(settings: AttrDict, data: LightningDataModule) -> None:
+def check_against_base(settings: AttrDict, data: LightningDataModule, start: Path | None) -> None:
     """With other held-out classes, the base phase would have trained on the novel ones."""
-    if settings.phase != "novel" or settings.init != "base":
+    if settings.phase != "novel" or start is None or not (record := start.parent.parent / CELL).exists():
         return
-    base, own = _base_cell(settings).identity or {}, flattened(settings.to_dict())
+    base, own = read_record(record).get("identity", {}), flattened(settings.to_dict())
+    if base.get("dataset._target_") != settings.dataset["_target_"]:
+        return
     keys = [f"dataset.{key}" for key in getattr(data, "split_keys", ())]
     keys += [key for key in own if key.startswith("model.") and key.endswith(("heads", "_target_"))]
     if differing := [f"{key}={base[key]}" for key in keys if key in base and base[key] != own[key]]:
@@ -74,17 +83,25 @@ def _read(path: Path) -> dict[str, Tensor]:
 
 
 def load_weights(model: LightningModule, path: Path, replaced: Sequence[str] = ()) -> dict[str, Tensor]:
-    """Returns what was loaded. The `replaced` modules are left as they are, and so may one that doesn't fit: a head."""
-    saved, own = _read(path), {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
+    """Returns what was loaded. The `replaced` modules are left as they are, and so is a head of another shape."""
+    model.configure_model()
     prefixes = tuple(f"{module}." for module in replaced)
-    saved, own = ({name: value for name, value in d.items() if not name.startswith(prefixes)} for d in (saved, own))
-    fitting = {name: saved[name] for name, value in own.items() if name in saved and saved[name].shape == value.shape}
-    others = [name for name in own | saved if name not in fitting]
-    if not fitting or len({name.rpartition(".")[0] for name in others}) > 1:
+    saved, own = (
+        {name: value for name, value in state.items() if isinstance(value, Tensor) and not name.startswith(prefixes)}
+        for state in (_read(path), model.state_dict())
+    )
+    unshared = sorted(own.keys() ^ saved.keys())
+    others = unshared or [
+        name for name, value in own.items() if not is_lazy(value) and saved[name].shape != value.shape
+    ]
+    if unshared or len(others) == len(own) or len({name.rpartition(".")[0] for name in others}) > 1:
         raise ExperimentError(
-            f"{path} doesn't fit this model in {len(others)} tensors, such as {', '.join(others[:3])}: "
-            "pass the model settings that it was trained with"
+            f"{path} doesn't fit this model in {len(others)} tensors, such as {', '.join(others[:3])}: pass the model "
+            "settings that it was trained with, and make modules in __init__ or configure_model, not in setup"
         )
+    if others:
+        print(f"{path} has another shape for {', '.join(others)}, which start anew")
+    fitting = {name: value for name, value in saved.items() if name not in others}
     model.load_state_dict(fitting, strict=False)
     return fitting
 

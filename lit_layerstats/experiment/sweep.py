@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 from lit_layerstats.experiment.app import current_launch
 from lit_layerstats.experiment.attr_dict import AttrDict
+from lit_layerstats.experiment.cell import identity_of
 from lit_layerstats.experiment.errors import ExperimentError
 from lit_layerstats.experiment.job import check
 from lit_layerstats.experiment.paths import get_output_path
@@ -33,11 +34,12 @@ class PlanSweep(Callback):
                     kwargs["config_name"], [*fixed, "hydra.mode=MULTIRUN", *overrides], return_hydra_config=True
                 )
                 HydraConfig.instance().set_config(cell)
-                settings = settings_of(cell)
+                launch, settings = current_launch(cell), settings_of(cell)
                 # A sweep over both phases makes its own base checkpoint.
                 is_promised = any(c.phase == "base" and c.task_name == settings.task_name for c in cells)
-                check(settings | {"init": "scratch"} if is_promised else settings, current_launch(cell))
+                check(settings | {"init": "scratch"} if is_promised else settings, launch)
                 cells.append(settings)
+            _check_folders_are_distinct(cells)
         except ExperimentError as error:
             raise SystemExit(f"Error: {' '.join(str(error).split())}") from None  # Hydra ignores any other exception.
         except HydraException:
@@ -46,6 +48,18 @@ class PlanSweep(Callback):
             HydraConfig.instance().cfg = None
         for settings in cells:
             get_output_path(settings, create=settings.mode == "train")
+
+
+def _check_folders_are_distinct(cells: list[AttrDict]) -> None:
+    identities: dict[str, dict[str, Any]] = {}
+    for settings in cells:
+        folder, own = get_output_path(settings, create=False), identity_of(settings, None, settings.init)
+        first = identities.setdefault(folder, own)
+        for key in (key for key in own if own[key] != first.get(key)):
+            raise ExperimentError(
+                f"cells with different {key} would share {folder}: give each its own task, as in "
+                f"'task_name=try-${{{key}}}'"
+            )
 
 
 def _cells(arguments: list[str]) -> list[list[str]]:

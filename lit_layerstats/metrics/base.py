@@ -151,6 +151,10 @@ class Metric(torchmetrics.Metric):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        # Spawned ranks get their tensors in shared memory, and Lightning copies only the buffers that it can list.
+        with torch.inference_mode(False):
+            for name in self._buffers.states:
+                setattr(self, name, getattr(self, name).clone())
         register(self)
 
     def _wrap_update(self, update: Callable[..., Any]) -> Callable[..., Any]:

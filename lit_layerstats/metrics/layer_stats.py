@@ -91,6 +91,17 @@ class HiddenLayerStats(Metric):
             return {}
         return _read_out(self.table, self._layout, self.sources, self.detail, self._notices)
 
+    def _sync_dist(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super()._sync_dist(*args, **kwargs)
+        except RuntimeError as error:
+            if "equal size" not in str(error):
+                raise
+            raise RuntimeError(
+                f"{self.name} can't sync, since not every rank has updated it with the same model: do so, or pass "
+                "sync_on_compute=False"
+            ) from None
+
     @property
     def _layout(self) -> Layout | None:
         return self._layouts.layout

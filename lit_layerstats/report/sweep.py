@@ -12,7 +12,6 @@ from lit_layerstats.storage.results import SCRATCH_SUFFIX
 _NO_SCORES = {"format", "run", "k_shot", "shuffle_seed", "steps"}
 _VARYING = {
     "run",
-    "init",
     "the data's contents",
     "dataset.novel_settings.k_shot",
     "dataset.novel_settings.shuffle_seed",
@@ -34,8 +33,9 @@ def summarize_sweep(cells: list[CellResult]) -> list[Group]:
     finished, groups = [cell for cell in cells if cell.trouble is None], []
     for (task, k), grouped in groupby(finished, lambda cell: (cell.task, cell.k)):
         members = list(grouped)
-        _warn_of_mixed_settings(members)
+        _warn_of_mixed_settings(members, "pooled", ("",))
         scratch = [cell for cell in finished if (cell.task, cell.k) == (task + SCRATCH_SUFFIX, k)]
+        _warn_of_mixed_settings(members[:1] + scratch[:1], "paired with scratch", ("model.", "dataset."))
         metrics = sorted({name for cell in members for name in cell.record} - _NO_SCORES)
         scores = {metric: [cell.score(metric) for cell in members] for metric in metrics}
         gains = {metric: [_gain(cell, scratch, metric) for cell in members] for metric in metrics}
@@ -61,8 +61,8 @@ def _gain(cell: CellResult, scratch: list[CellResult], metric: str) -> float | N
     return own - statistics.fmean(others) if own is not None and others else None
 
 
-def _warn_of_mixed_settings(members: list[CellResult]) -> None:
+def _warn_of_mixed_settings(members: list[CellResult], how: str, prefixes: tuple[str, ...]) -> None:
     identities = [cell.record["identity"] for cell in members if "identity" in cell.record]
-    keys = {key for identity in identities for key in identity} - _VARYING
+    keys = {key for identity in identities for key in identity if key.startswith(prefixes)} - _VARYING
     if mixed := sorted(key for key in keys if any(other.get(key) != identities[0].get(key) for other in identities)):
-        warn(f"the {members[0].k}-shot cells of {members[0].task} are pooled, but differ in {', '.join(mixed)}")
+        warn(f"the {members[0].k}-shot cells of {members[0].task} are {how}, but differ in {', '.join(mixed)}")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from lit_layerstats.batches.padding import list_padding_masks
 from lit_layerstats.sources.alignment import BatchMasks
 from lit_layerstats.sources.base import Plan, Readings, Step
 from lit_layerstats.sources.shards import is_partial, local_part
@@ -33,8 +34,14 @@ class _OutputSource(TappingSource):
 
     def start_batch(self, batch: object) -> None:
         plan, outputs = self.plan, self.plan.layout.outputs
-        has_encoder = len({output.stack for output in outputs}) > 1
-        self._masks = BatchMasks(batch, plan.mask_key, plan.ranks, has_encoder=has_encoder)
+        self._masks = BatchMasks(batch, plan.mask_key, plan.ranks, {output.stack for output in outputs})
+        if plan.mask_key is None and len(names := list_padding_masks(batch)) > 1:
+            used = "none is used" if self._masks.mask is None else "the plain attention_mask is used for every pass"
+            self.step.notices.warn(
+                "masks",
+                f"the batch has several padding masks ({', '.join(names)}) and {used}, so activations may include "
+                "padding: name the one that fits with mask_key",
+            )
         if plan.mask_key is not None and self._masks.mask is None:
             self.step.notices.warn(
                 "mask_key", f"a batch has no mask under mask_key={plan.mask_key!r}, so activations include its padding"
@@ -66,10 +73,10 @@ class _OutputSource(TappingSource):
         super().end_batch()
         masks, self._masks = self._masks, None
         summaries, self._summaries = self._summaries, []
-        if masks is not None and masks.misfits and not masks.fits:
+        if masks is not None and masks.misfits:
             self.step.notices.warn(
                 "mask shape",
-                "the batch's padding mask fits the shape of no layer's output, so activations include padding. "
+                f"the batch's padding mask fits no output of the {masks.misfits[0]}_* layers, so they include padding. "
                 "Put a mask of the outputs' [batch, length] into the batch, and name it with mask_key",
             )
         if summaries:

@@ -1,35 +1,51 @@
 """Fits a batch's padding mask to a layer's output."""
 
+import re
+from collections.abc import Collection
+
 from torch import Tensor, nn
 
 from lit_layerstats.batches.containers import Key
 from lit_layerstats.batches.padding import find_decoder_mask, find_padding_mask
 from lit_layerstats.sources.training import Ranks
 
+_ENCODER, _DECODER = (re.compile(rf"(?<![a-z]){short}(?![a-z])|{short}oder", re.IGNORECASE) for short in ("enc", "dec"))
+_VISION = re.compile(r"vision|visual|image|img", re.IGNORECASE)
+
 
 class BatchMasks:
     """The masks of one micro-batch."""
 
-    def __init__(self, batch: object, mask_key: Key | None, ranks: Ranks, *, has_encoder: bool) -> None:
+    def __init__(self, batch: object, mask_key: Key | None, ranks: Ranks, stacks: Collection[str]) -> None:
         self._ranks = ranks
         self.mask = find_padding_mask(batch, mask_key)
-        self._decoder_mask = find_decoder_mask(batch) if has_encoder else None
-        self.fits = self.misfits = 0
+        has_encoder = any(_ENCODER.search(s) and not (_DECODER.search(s) or _VISION.search(s)) for s in stacks)
+        self._masks = dict.fromkeys(stacks, self.mask)
+        for stack in stacks if len(stacks) > 1 else ():
+            if _DECODER.search(stack) and has_encoder:
+                self._masks[stack] = find_decoder_mask(batch)
+            elif _VISION.search(stack):
+                self._masks[stack] = None
+        self._fitted: dict[str, bool] = {}
+
+    @property
+    def misfits(self) -> list[str]:
+        """The stacks that have a mask which fitted none of their outputs."""
+        return [stack for stack, has_fitted in self._fitted.items() if not has_fitted]
 
     def for_output(self, output: Tensor, stack: str, module: nn.Module) -> Tensor | None:
         """A mask that broadcasts to `output`, or None if it has no padding that the batch describes."""
-        if output.is_nested:
+        if output.is_nested or (mask := self._masks[stack]) is None:
             return None
-        is_decoder = "decoder" in stack and self._decoder_mask is not None
-        masks = [mask for mask in (self._decoder_mask if is_decoder else None, self.mask) if mask is not None]
-        for mask in masks:
-            # A causal model is often fed all tokens but the last.
-            for candidate in (mask, mask[:, :-1]):
-                for part in (candidate, *self._own_part(candidate)):
-                    if (fitted := _fit(part, output, module)) is not None:
-                        self.fits += 1
-                        return fitted
-        self.misfits += bool(masks) and output.dim() > 2
+        # A causal model is often fed all tokens but the last.
+        parts = [part for whole in (mask, mask[:, :-1]) for part in (whole, *self._own_part(whole))]
+        for fit in (_fit_leading, _fit_after_channels):
+            for part in parts:
+                if (fitted := fit(part, output, module)) is not None:
+                    self._fitted[stack] = True
+                    return fitted
+        if output.dim() > 2:
+            self._fitted.setdefault(stack, False)
         return None
 
     def _own_part(self, mask: Tensor) -> tuple[Tensor, ...]:
@@ -38,18 +54,19 @@ class BatchMasks:
         return mask.chunk(size, dim=1)[self._ranks.rank % size :][:1] if size > 1 else ()
 
 
-def _fit(mask: Tensor, output: Tensor, module: nn.Module) -> Tensor | None:
+def _fit_leading(mask: Tensor, output: Tensor, module: nn.Module) -> Tensor | None:
     rows, length = mask.shape
     shape, ones = tuple(output.shape), (1,) * (output.dim() - 2)
     if output.dim() == 2:
         return mask.reshape(-1, 1) if shape[0] == rows * length else None
     if shape[:2] == (rows, length) and not (rows == length and _is_sequence_first(module)):
         return mask.reshape(rows, length, *ones)
-    if shape[:2] == (length, rows):
-        return mask.T.reshape(length, rows, *ones)
-    if (shape[0], shape[2]) == (rows, length):  # Channels or heads come second.
-        return mask.reshape(rows, 1, length, *ones[1:])
-    return None
+    return mask.T.reshape(length, rows, *ones) if shape[:2] == (length, rows) else None
+
+
+def _fit_after_channels(mask: Tensor, output: Tensor, module: nn.Module) -> Tensor | None:
+    fits = output.dim() > 2 and (output.shape[0], output.shape[2]) == tuple(mask.shape)
+    return mask.reshape(len(mask), 1, -1, *(1,) * (output.dim() - 3)) if fits else None
 
 
 def _is_sequence_first(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 import warnings
 
+import lightning as L
 import numpy as np
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from lit_layerstats import LayerStatsWarning
 from tests.callbacks.by_hand import assert_describes, step_by_hand
-from tests.models import Task, assert_same_steps, examples, full_monitor, loader, logged, monitor, trainer
+from tests.models import Block, Task, assert_same_steps, examples, full_monitor, loader, logged, monitor, trainer
 from tests.oracle import as_array, assert_matches, reference
 
 
@@ -49,6 +50,50 @@ class Encoder(Task):
 def test_padding_is_left_out_whichever_dimension_comes_first(batch_first, batch_size):
     task = Encoder(batch_first)
     assert_matches(logged(task, loader(batch_size), max_steps=1)[0], reference(*task.outputs), "layer_1/act/")
+
+
+def test_a_shifted_batch_as_long_as_the_model_is_wide_is_masked_by_token():
+    class Shifted(Task):
+        def training_step(self, batch):
+            return super().training_step({key: value[:, :-1] for key, value in batch.items()})
+
+    tokens = next(iter(loader()))["attention_mask"][:, :-1].sum()
+    assert logged(Shifted(width=6), loader(), max_steps=1)[0]["layer_0/act/size"] == 6 * tokens
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "masks"),
+    [("enc", "dec", ("attention_mask", "decoder_attention_mask")), ("vision", "decoder", (None, "attention_mask"))],
+)
+def test_each_stack_gets_its_own_mask(first, second, masks):
+    class Two(Task):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.ModuleDict({name: nn.Sequential(Block(9, 0), Block(9, 0)) for name in (first, second)})
+
+        def training_step(self, batch):
+            return self.net[second](self.net[first](torch.randn(8, 6, 9))).mean()
+
+    data = DataLoader([e | {"decoder_attention_mask": torch.arange(6) < 1} for e in examples()], batch_size=8)
+    values, batch = logged(Two(), data, max_steps=1)[0], next(iter(data))
+    assert [values[f"{name}_1/act/size"] / 9 for name in (first, second)] == [
+        batch[m].sum() if m else 48 for m in masks
+    ]
+
+
+def test_another_callbacks_forward_pass_is_not_counted():
+    class Sampling(L.Callback):
+        def on_train_batch_end(self, trainer, task, outputs, batch, index):
+            task.net(batch["input_ids"])
+
+    trainer(Sampling(), watcher := full_monitor(), accumulate_grad_batches=2, max_steps=1).fit(Task(), loader(4))
+    assert_describes(watcher.latest, step_by_hand(Task(), list(loader(4))[:2]))
+
+
+def test_several_masks_in_a_batch_are_a_warning():
+    data = DataLoader([e | {"attention_mask_2": e["attention_mask"]} for e in examples()], batch_size=8)
+    with pytest.warns(LayerStatsWarning, match="several padding masks"):
+        logged(Task(), data)
 
 
 def test_mask_key_finds_a_mask_by_position():

@@ -37,7 +37,9 @@ def test_the_default_run_learns_and_keeps_everything_in_the_layout(train):
 
 
 def test_the_novel_phase_says_how_to_make_its_base(train):
-    assert "`lit-layerstats-train dataset=digits model.width=8 phase=base`" in train(NOVEL, fails=True)
+    assert "`lit-layerstats-train dataset=digits training.base.max_steps=6 model.width=8 phase=base`" in train(
+        NOVEL, fails=True
+    )
     assert not list(Path().iterdir())
 
 
@@ -71,6 +73,8 @@ def test_a_finished_cell_is_skipped_and_another_config_refused_with_nothing_touc
     assert "training.base.lr was 0.003, is now 0.1" in train(DIGITS, "training.base.lr=0.1", fails=True)
     assert "training.base.lr" in train(DIGITS, "training.base.lr=0.1 ckpt_dir=elsewhere", fails=True)
     assert "dataset.held_out=[5, 6, 7, 8, 9]" in train(NOVEL, "dataset.held_out=[1,2]", fails=True)
+    assert "held_out" in train(NOVEL, "dataset.held_out=[1,2] init=checkpoints/digits/base", fails=True)
+    assert "doesn't fit" in train(NOVEL, "model.depth=3", fails=True)
     assert files() == before
 
 
@@ -127,6 +131,8 @@ def test_infer_evaluates_any_checkpoint_and_trains_nothing(train):
         ("model._target_=no.such.Model", "can't be imported"),
         ("task_name=../up", "leave its folder"),
         ("dataset=digits phase=novel init=scratch k_shot=500", "lower k_shot"),
+        ("-m training.base.lr=0.1,0.2", "different training.base.lr"),
+        ("+training.base.learning_rate=0.1", "weight_decay"),
         ("init=missing.ckpt", "missing.ckpt"),
         ("-m hydra/launcher=joblib trainer.devices=2", "trainer.devices=1"),
     ],
@@ -143,6 +149,12 @@ def test_the_text_novel_phase_takes_k_documents_of_a_second_file(train):
     train(small, "phase=novel k_shot=3 'dataset.novel_path=mes protéines (1).fa' logger=wandb logger.offline=true")
     shots = results("text/novel/run-default/3-shot/shuffle_seed-0")["shots"]
     assert [shot % 2 for shot in shots] == [0] * 3
+
+
+def test_a_byte_order_mark_that_hides_a_package_line_is_named(train):
+    Path("mine/model").mkdir(parents=True)
+    Path("mine/model/wide.yaml").write_text("# @package _global_\nmodel: {width: 8}\n", encoding="utf-8-sig")
+    assert "byte order mark" in train("--config-dir mine model=wide", fails=True)
 
 
 def test_a_users_own_hydra_app_can_pull_in_the_callback(tmp_path):

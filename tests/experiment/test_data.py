@@ -43,6 +43,11 @@ def test_fasta_may_be_wrapped_lower_case_and_have_stops():
     assert documents_of(b";note\n>a\nmk\nvl*\n>empty\n>b\nGG\nSA\n*") == ["MKVL", "GGSA"]
 
 
+def test_fasta_is_told_from_prose_by_all_its_lines():
+    assert documents_of(b">s1\nMKV LLA\n>s2\nMKAA") == ["MKVLLA", "MKAA"]
+    assert documents_of(b"> quote\nYes\n> more\nNo way") == ["> quote", "Yes", "> more", "No way"]
+
+
 def test_paragraphs_may_be_documents_and_a_quotation_is_no_fasta():
     assert documents_of(b"> he said\nso it goes\n\n\nthe end", "paragraphs") == ["> he said\nso it goes", "the end"]
 

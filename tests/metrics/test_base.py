@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -108,6 +109,12 @@ def test_a_copy_has_its_own_protected_state(duplicate):
     other = duplicate(parent).half()
     other.metric.update(1)
     assert (float(parent.metric), float(other.metric), other.metric.total.dtype) == (2, 3, torch.float32)
+
+
+def test_a_state_sent_to_a_spawned_process_is_not_shared_with_it():
+    metric = Total()
+    ForkingPickler.loads(ForkingPickler.dumps(metric)).update(1)
+    assert metric.total == 0
 
 
 def test_the_registry_numbers_repeats_and_keeps_nothing_alive():

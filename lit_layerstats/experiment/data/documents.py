@@ -58,12 +58,17 @@ def _read_text(path: str) -> str:
 
 
 def _is_fasta(path: str, lines: list[str]) -> bool:
-    """Prose may open with a quotation's `>` too, but then the next line isn't one word."""
+    """Prose may open with a quotation's `>` too, but its other lines don't look like sequences."""
     if re.search(r"\.(fasta|fa|faa|fna|fas)(\.gz)?$", path, re.IGNORECASE):
         return True
     content = [line.strip() for line in lines if line and not line.startswith(";")]
-    body = next((line for line in content if not line.startswith(">")), "")
-    return bool(body) and content[0].startswith(">") and bool(re.fullmatch(r"[A-Za-z*\-]+|([A-Za-z]{10} )+\S+", body))
+    body = [line for line in content if not line.startswith(">")]
+    return bool(body) and content[0].startswith(">") and 2 * sum(map(_is_sequence, body)) >= len(body)
+
+
+def _is_sequence(line: str) -> bool:
+    is_one_word = " " not in line and (line.islower() or len(line) >= 20)
+    return bool(_RESIDUES.fullmatch(line)) and (line.isupper() or is_one_word or bool(re.match(r"(\w{10} ){2}", line)))
 
 
 def _records(path: str, lines: list[str]) -> list[str]:
