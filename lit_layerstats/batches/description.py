@@ -47,17 +47,17 @@ def describe_tensors(view: View) -> dict[str, TensorDescription]:
     roles = {key: role for role, key in view.entries.names.items()}
     tensors = {key: as_tensor(value) for key, value in view.entries.fields.items()}
     return {
-        str(key): _describe(tensor, _non_padding(view, roles.get(key), tensor))
+        str(key): _describe(tensor, view.entries.fields[key], _non_padding(view, roles.get(key), tensor))
         for key, tensor in tensors.items()
         if tensor is not None and tensor.ndim and tensor.layout is torch.strided
     }
 
 
-def _describe(tensor: Tensor, non_padding: int) -> TensorDescription:
+def _describe(tensor: Tensor, given: object, non_padding: int) -> TensorDescription:
     is_ordered = tensor.numel() and not tensor.is_complex()
     low, high = (value.item() for value in torch.aminmax(tensor)) if is_ordered else (None, None)
     first = tensor[(0,) * (tensor.ndim - 1)][:_FIRST_VALUES].tolist() if is_ordered else []
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    dtype = str(getattr(given, "dtype", tensor.dtype)).removeprefix("torch.")
     return TensorDescription(tuple(tensor.shape), dtype, str(tensor.device), first, non_padding, low, high)
 
 

@@ -59,9 +59,10 @@ def _compare(model: Model, view: View, rows: list[int], atol: float | None, prob
         for number in range(1, numbers[-1] + 1):
             places = torch.from_numpy(np.flatnonzero(view.real[row] & (numbers == number)))
             alone = _per_token(_call(model, _cut(inputs, view, row, places), view), (1, len(places)))[0]
-            limit = _tolerance(alone, parameters) if atol is None else atol
+            share = _rounding(alone, parameters) if atol is None else 0.0
+            limit = share * _scale(alone) if atol is None else atol
             together = packed[row, places]
-            is_same = (together == alone) | (together.isnan() & alone.isnan())
+            is_same = together.isclose(alone, rtol=share, atol=0, equal_nan=True)
             gaps = (together - alone).abs().nan_to_num(torch.inf).masked_fill(is_same, 0).amax(1).cpu()
             if (over := gaps > limit).any():
                 text = (
@@ -95,7 +96,7 @@ def _cut(inputs: Inputs, view: View, row: int, places: Tensor) -> Inputs:
             alone[key] = value[places]
         elif isinstance(value, Tensor) and value.ndim:
             own = value[row : row + 1] if len(value) == rows else value
-            if key == names.get("attention_mask") and value.ndim > 2:
+            if value.ndim > 2 and (key == names.get("attention_mask") or value.shape[-2:] == (length, length)):
                 own = own[..., places] if own.shape[-2] == 1 else own[..., places, :][..., places]
             elif value.ndim > 1 and value.shape[1] == length:
                 own = own[:, places]
@@ -108,6 +109,8 @@ def _call(model: Model, inputs: Inputs, view: View) -> Any:
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     ids_key = view.entries.names["input_ids"]
     named = {key: value for key, value in inputs.items() if takes_any or key in parameters}
+    if (mask_key := view.entries.names.get("attention_mask")) is not None and mask_key not in named:
+        named |= {name: inputs[mask_key] for name in ("mask", "attn_mask") if name in parameters}
     first = next(iter(parameters.values()), None)
     if first is None or ids_key in parameters or first.kind in (first.VAR_POSITIONAL, first.VAR_KEYWORD):
         return model(**named)
@@ -132,13 +135,19 @@ def _per_token(output: object, shape: tuple[int, ...]) -> Tensor:
     )
 
 
-def _tolerance(output: Tensor, parameters: list[nn.Parameter]) -> float:
+def _scale(output: Tensor) -> float:
+    """The largest magnitude, but for outliers such as a logit that is set to -1e9."""
+    magnitudes = output.nan_to_num(0, 0, 0).abs().flatten()
+    return float(magnitudes[magnitudes <= 1000 * (magnitudes.median() or torch.inf)].max())
+
+
+def _rounding(output: Tensor, parameters: list[nn.Parameter]) -> float:
     kinds = {output.dtype, *(parameter.dtype for parameter in parameters)}
     if torch.is_autocast_enabled(output.device.type):
         kinds.add(torch.get_autocast_dtype(output.device.type))
     if output.is_cuda and torch.get_float32_matmul_precision() != "highest":
         kinds.add(torch.float16)
-    return max(_TOLERANCES.get(kind, 0.0) for kind in kinds) * float(output.nan_to_num(0, 0, 0).abs().max())
+    return max(_TOLERANCES.get(kind, 0.0) for kind in kinds)
 
 
 @contextmanager

@@ -38,6 +38,8 @@ def check_masking(view: View, problems: Problems) -> None:
         padding = ~view.span
         if view.objective == "causal_shifted":  # The last padding on the left is followed by a real token.
             padding &= ~after(view.firsts)
+            if view.given.eos_token_ids and not view.given.pad_may_be_eos:
+                padding |= view.span & ~after(view.span) & (labels == view.pad)
         if view.objective is None and len(np.unique(labels[padding & view.labelled][:1000])) > 1:
             problems.skip("padding_not_masked", _UNKNOWN)  # These may be a decoder's, of the same length by chance.
             return
@@ -102,6 +104,8 @@ def check_next_token_labels(view: View, problems: Problems) -> None:
     is_eos = np.zeros_like(view.real)
     for token in view.given.eos_token_ids:
         is_eos |= view.ids == token
+    if view.given.pad_may_be_eos and not (is_eos & view.real).any():
+        problems.skip("eos_masked", "no end token is marked as real: the texts have none, or the mask was made by id")
     # One that ends a masked prompt is rightly masked: only one that follows a target counts.
     ends = is_eos & view.real & ~view.starts & ~before(is_eos)
     problems.flag(
@@ -123,13 +127,16 @@ def _check_shift(view: View, problems: Problems, is_shifted: bool) -> Flags:
     causes = {
         (False, 1): "the next token; expected the token itself, since the model shifts labels. Usually the dataset "
         "shifts them as well. If the model doesn't, pass objective='causal_shifted'.",
+        (False, 2): "the token two on; expected the token itself. Usually it is shifted twice before the model does.",
+        (False, -1): "the token before; expected the token itself. Usually the labels were shifted the wrong way.",
         (True, 2): "the token two on; expected the next one. Usually both the dataset and the collator shift them.",
         (True, 0): "the token itself; expected the next one. Nothing shifts them, so the model learns to copy. If "
         "the model does, pass objective='causal'.",
     }
     for (when, shift), cause in causes.items():
         if when == is_shifted and (agreeing < judged).any():
-            wrong = view.structure.repeats(shift).numpy()
+            behind = view.labelled & before(view.real) & (view.labels == np.roll(view.ids, 1, 1))
+            wrong = behind if shift < 0 else view.structure.repeats(shift).numpy()
             count = np.count_nonzero(wrong, axis=1)
             rows = ~faulty & (count > agreeing) & (2 * count > judged)
             for row in np.flatnonzero(rows).tolist():

@@ -65,7 +65,11 @@ def read_entries(batch: object, conventions: Conventions) -> Entries:
 def as_tensor(value: object) -> Tensor | None:
     """None for anything but numbers in a regular array."""
     if isinstance(value, Tensor):
-        return None if value.is_nested else value.detach()
+        # Torch has few ops for the wide unsigned types, and in a byte -100 is 156.
+        is_unsigned = value.dtype in (torch.uint16, torch.uint32, torch.uint64) or (
+            value.dtype == torch.uint8 and value.ndim < 3
+        )
+        return None if value.is_nested else value.long() if is_unsigned else value.detach()
     try:
         array = np.array(value)
     except (ValueError, TypeError, RuntimeError):
@@ -101,7 +105,9 @@ def _take(entries: Entries, role: str, ids: Tensor, conventions: Conventions) ->
 def _is_for_something_else(role: str, tensor: Tensor, ids: Tensor, conventions: Conventions) -> bool:
     """A label for each row, or the several position axes of a model for images and text."""
     if role == "labels" and conventions.objective is None:
-        return tensor.is_floating_point() or (tensor.shape in (ids.shape[:1], ()) and tensor.shape != ids.shape)
+        return tensor.is_floating_point() or (
+            tensor.shape in (ids.shape[:1], (len(ids), 1), ()) and tensor.shape != ids.shape
+        )
     return role == "position_ids" and tensor.ndim == 3 and tensor.shape[1:] == ids.shape
 
 

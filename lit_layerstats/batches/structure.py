@@ -26,17 +26,31 @@ class Structure:
 
     @cached_property
     def real(self) -> Tensor:
-        if self.stated_real is not None:
-            return self.stated_real
+        text, mask = self._text, self.get("attention_mask")
+        if (real := self.stated_real) is not None:
+            if text is None or mask is None:
+                return real
+            # A 4-D mask may give the padding a block of its own.
+            return real & (text | (open_pairs(mask) & (text & real)[:, :, None]).any(1))
         real = torch.ones_like(self.ids, dtype=torch.bool) if self.positions is None else self.positions >= 0
         if (bounds := self.get("cu_seqlens")) is not None:
-            return real & (self._places(bounds) < bounds.amax(1, keepdim=True)).view_as(real)
-        if self.conventions.pad_token_id is None:
-            return real
+            real = real & (self._places(bounds) < bounds.amax(1, keepdim=True)).view_as(real)
+        return real if text is None else real & text
+
+    @property
+    def _text(self) -> Tensor | None:
+        """All but the pad tokens at the ends of rows; None where these aren't known, or something else states them."""
+        mask = self.get("attention_mask")
+        if (
+            self.conventions.pad_token_id is None
+            or self.get("sequence_ids") is not None
+            or (mask is not None and mask.ndim == 2)
+        ):
+            return None
         text = self.ids != self.conventions.pad_token_id
         if self.conventions.pad_may_be_eos:  # The one next to the text is then its start or end, not padding.
             text = text | earlier(text) | later(text)
-        return real & spanned(text)
+        return spanned(text)
 
     def _places(self, bounds: Tensor) -> Tensor:
         """Cumulative lengths run along each row, or through all rows."""

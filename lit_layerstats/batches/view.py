@@ -19,6 +19,8 @@ class View:
     def __init__(self, batch: object, conventions: Conventions) -> None:
         self.given = conventions
         self.entries = entries = _on_host(read_entries(batch, conventions))
+        if conventions.objective is None and _has_class_labels(entries):
+            del entries.tensors["labels"]
         self.structure = structure = Structure(entries, conventions)
         self.ids: Integers = entries.ids.numpy()
         self.real, self.starts, self.firsts = (f.numpy() for f in (structure.real, structure.starts, structure.firsts))
@@ -98,6 +100,12 @@ class View:
 
 def _on_host(entries: Entries) -> Entries:
     return replace(entries, tensors={role: tensor.cpu() for role, tensor in entries.tensors.items()})
+
+
+def _has_class_labels(entries: Entries) -> bool:
+    """Multi-hot ones, which by their shape alone could be a decoder's."""
+    labels = entries.tensors.get("labels")
+    return labels is not None and labels.shape != entries.ids.shape and bool(((labels == 0) | (labels == 1)).all())
 
 
 def span_of(flags: Flags) -> Flags:

@@ -13,7 +13,7 @@ _SPAN = 8
 def activation_growth(sample: Sample, memory: Memory, factor: float) -> Suspicion | None:
     """A layer's output rms must exceed `factor` times its earlier peak."""
     layers = sample.in_order(sample.outputs("rms") > 0)
-    if not layers:
+    if not layers or _is_outlier_batch(sample, memory, factor):
         return None
     names, rms = [sample.names[part] for part in layers], sample.outputs("rms")[layers]
     first, peaks, kept = (
@@ -56,3 +56,11 @@ def activation_growth(sample: Sample, memory: Memory, factor: float) -> Suspicio
                 "Check the learning rate and weight decay, and look there for a missing norm or an unbounded scale.",
             )
     return None
+
+
+def _is_outlier_batch(sample: Sample, memory: Memory, factor: float) -> bool:
+    """The first layer's input has jumped, and hadn't at the sample before."""
+    entry, peak = float(np.nan_to_num(sample.facts.entry.get("rms", 0.0))), memory.get("entry peak", 0.0)
+    is_outlier = 0 < peak * factor**0.5 < entry and not memory.get("was outlier")
+    memory.update({"was outlier": bool(is_outlier), "entry peak": peak if is_outlier else max(peak, entry)})
+    return bool(is_outlier)

@@ -47,7 +47,9 @@ CHECKS = {
     "updates_lost": Check(updates_lost, 0.9, patience=3, causes=("dead_units", "vanishing_gradient")),
 }
 # For how many samples after its last sign a reported fault still accounts for others.
-_AFTERMATH = 100
+_AFTERMATH = 30
+# These harm only what the gradient reaches through them.
+_LOCAL = ("dead_units", "vanishing_gradient")
 
 
 def check_thresholds(checks: object) -> dict[str, float]:
@@ -93,7 +95,7 @@ class Examiner:
         for name, threshold in self._thresholds.items():
             with np.errstate(all="ignore"):
                 suspicion = CHECKS[name].examine(sample, self._memory[name]["own"], threshold)
-            if self._is_news(name, suspicion) and (s := suspicion):
+            if self._is_news(name, suspicion, sample) and (s := suspicion):
                 findings.append(
                     Finding(name, sample.step, s.scope, s.source, s.value, s.reference, s.message, s.advice)
                 )
@@ -101,16 +103,21 @@ class Examiner:
                 break
         return findings
 
-    def _is_news(self, name: str, suspicion: Suspicion | None) -> bool:
+    def _is_news(self, name: str, suspicion: Suspicion | None, sample: Sample) -> bool:
         check, state = CHECKS[name], self._memory[name]
         if suspicion is None:
             state.update(streak=0, clean=state["clean"] + 1)
             state["settled"] &= state["clean"] < check.calm
             return False
-        state.update(streak=state["streak"] + 1, clean=0)
+        places = {sample.names[part]: place for place, part in enumerate(sample.order)}
+        state.update(streak=state["streak"] + 1, clean=0, place=places.get(suspicion.scope, len(places)))
         if state["settled"] or (state["streak"] < check.patience and not suspicion.is_certain):
             return False
-        causes = [self._memory[cause] for cause in check.causes]
+        causes = [
+            self._memory[cause]
+            for cause in (() if suspicion.is_structural else check.causes)
+            if cause not in _LOCAL or self._memory[cause].get("place", 0) + 1 >= state["place"]
+        ]
         if any(cause["scopes"] and cause["clean"] < _AFTERMATH for cause in causes):
             state["settled"] = True
             return False

@@ -1,6 +1,7 @@
 """ReLUs that are off for the whole batch."""
 
 from lit_layerstats.health.sample import Memory, Sample, Suspicion
+from lit_layerstats.sources.units import weight_owner
 
 # On fewer positions than this, a healthy but sparse layer can have nearly all its units off by chance.
 _FEW_POSITIONS = 16
@@ -26,7 +27,7 @@ def dead_units(sample: Sample, memory: Memory, limit: float) -> Suspicion | None
         "act",
         count.dead / count.units,
         limit,
-        f"{count.dead} of the {count.units} ReLU units after {tensor.path.rpartition('.')[0]} in {tensor.parent} were "
+        f"{count.dead} of the {count.units} ReLU units after {weight_owner(tensor.path)} in {tensor.parent} were "
         f"off for the whole batch at step {sample.step}, as in the samples before. No gradient passes them.",
         "Look for a large negative bias or an earlier step that was too large; a leaky ReLU or GELU can recover.",
     )

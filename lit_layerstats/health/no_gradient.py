@@ -42,7 +42,7 @@ def no_gradient(sample: Sample, memory: Memory, samples: float) -> Suspicion | N
     # A deeper layer that has lacked it just as long will be the one to name, once it is beyond doubt.
     order = sample.in_order(expected)
     if not cut_off:
-        return None
+        return _detached_sublayer(sample, memory.setdefault("sublayers", {}), _DOUBT * samples, lacks)
     last = cut_off[-1]
     following = order[order.index(last) + 1 :][:1]
     if any(
@@ -58,7 +58,34 @@ def no_gradient(sample: Sample, memory: Memory, samples: float) -> Suspicion | N
         f"{'None' if is_missing[last] else 'exactly zero'} in {sample.listing(cut_off)}, while other parts get one.",
         f"Look for .detach(), .data or no_grad just after {names[last]}, or for an output that goes unused. If this is "
         "meant, freeze those layers with requires_grad_(False).",
+        is_structural=bool(is_missing[last]),
     )
+
+
+def _detached_sublayer(sample: Sample, streaks: dict[str, int], samples: float, lacks: Flags) -> Suspicion | None:
+    """One that ran, in a layer that does get a gradient, and none of whose weights got any."""
+    facts, idle = sample.facts, sample.facts.stepped & ~sample.facts.has_gradient & sample.parts.is_matrix
+    idle &= ~lacks[sample.parts.of_tensor]
+    if not idle.any() or "act" not in sample.sources:
+        streaks.clear()
+        return None
+    act, tensors = sample.sources["act"], facts.layout.tensors
+    ran = {scope.name for scope, size in zip(act.scopes, act.values["size"], strict=True) if size}
+    suspects, reached = (
+        {f"{tensors[row].parent}/{tensors[row].component}" for row in np.flatnonzero(rows)}
+        for rows in (idle, facts.has_gradient & sample.parts.is_matrix)
+    )
+    counts = {name: streaks.get(name, 0) + 1 for name in sorted((suspects - reached) & ran)}
+    streaks.clear()
+    streaks.update(counts)
+    for name in (name for name, count in counts.items() if count >= samples):
+        layer, _, component = name.partition("/")
+        message = f"{layer}'s {component} runs, but for {counts[name]} samples up to step {sample.step} its gradient has been None."
+        advice = "Look for .detach(), .data or no_grad on its output. If this is meant, freeze it with requires_grad_(False)."
+        return Suspicion(
+            layer, "grad", 0.0, float(np.linalg.norm(sample.gradient_norms)), message, advice, is_structural=True
+        )
+    return None
 
 
 def _has_run(sample: Sample) -> Flags:

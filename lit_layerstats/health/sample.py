@@ -28,6 +28,8 @@ class Suspicion:
     advice: str
     is_certain: bool = False
     """Whether it needs no later sample to confirm it."""
+    is_structural: bool = False
+    """Whether it is in the model's graph, where no numeric fault can have put it."""
 
 
 class Parts:

@@ -7,8 +7,8 @@ from lit_layerstats.health.sample import Memory, Sample, Suspicion
 # Adaptive optimizers take their largest steps first, and a sound run may be over the limit for a while. It is at
 # fault if it goes this many times over, or stays over for this many steps.
 _FAR, _LONG = 4.5, 25
-# So far over the limit, one sample is proof enough.
-_CERTAIN = 10
+# So far over the limit, or after the first steps over the run's own recent peak, one sample is proof enough.
+_CERTAIN, _FIRST_STEPS, _FADING = 10, 10, 0.98
 # A head or an embedding has no layers to disturb on one side, and often starts small.
 _OUTER_ALLOWANCE = 2
 
@@ -29,11 +29,14 @@ def update_too_large(sample: Sample, memory: Memory, limit: float) -> Suspicion 
     weights = np.where(weights < typical / 2, typical, weights)
     ratios = np.sqrt(sample.share(sample.by_tensor("update", "rms") ** 2, matrices)) / weights
     judged = np.where(parts.is_hidden, ratios, ratios / _OUTER_ALLOWANCE)
+    usual = memory.get("usual", 0.0)
     if judged.max() <= limit:
         memory.clear()
+        memory["usual"] = max(_FADING * usual, float(judged.max()))
         return None
+    is_jump = sample.step >= _FIRST_STEPS and judged.max() > max(2 * limit, _CERTAIN * usual) and usual > 0
     memory["peak"] = max(memory.get("peak", 0.0), float(judged.max()))
-    if sample.step - memory.setdefault("since", sample.step) < _LONG and memory["peak"] <= _FAR * limit:
+    if sample.step - memory.setdefault("since", sample.step) < _LONG and memory["peak"] <= _FAR * limit and not is_jump:
         return None
     over = sample.in_order(judged > limit)
     # Where hidden layers are far over too, the head's being further says nothing more.
@@ -49,5 +52,5 @@ def update_too_large(sample: Sample, memory: Memory, limit: float) -> Suspicion 
         + (f", at a learning rate of {rates.max():.3g}" if len(rates) else "")
         + f". Over the limit of {limit:.0%}: {sample.listing(over)}.",
         "Lower the learning rate, or warm it up. Healthy steps change a layer by about 0.1% to 1%.",
-        is_certain=bool(judged[worst] > _CERTAIN * limit),
+        is_certain=bool(is_jump or judged[worst] > _CERTAIN * limit),
     )

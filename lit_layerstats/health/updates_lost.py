@@ -12,7 +12,8 @@ def updates_lost(sample: Sample, memory: Memory, limit: float) -> Suspicion | No
         return None
     lr = float(np.nan_to_num(facts.lr).max(initial=0))
     is_rising, peak = lr > memory.get("lr", lr), max(lr, memory.get("peak", 0.0))
-    memory.update(lr=lr, peak=peak)
+    is_gap = sample.step > memory.get("step", sample.step) + 1  # Two more samples may be long in coming.
+    memory.update(lr=lr, peak=peak, step=sample.step)
     # At either end of a schedule, tiny steps are meant.
     in_earnest = np.isnan(facts.lr) | ((facts.lr > 0) & (facts.lr >= facts.full_lr / 2) & (lr >= peak / 2))
     judged = facts.stepped & facts.has_gradient & parts.is_matrix & parts.is_hidden[parts.of_tensor] & in_earnest
@@ -38,4 +39,5 @@ def updates_lost(sample: Sample, memory: Memory, limit: float) -> Suspicion | No
         f"{sample.step}: the update is lost to rounding. Over the limit of {limit:.0%}: "
         f"{sample.listing(sample.in_order(over))}.",
         advice if is_coarse[worst] else "Raise the learning rate.",
+        is_certain=bool(is_coarse[worst] and is_gap and lost[worst] > (1 + limit) / 2),
     )

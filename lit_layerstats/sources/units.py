@@ -1,5 +1,6 @@
 """Which units of each ReLU module have fired."""
 
+import re
 from functools import partial
 from itertools import accumulate
 
@@ -16,6 +17,11 @@ _RELUS = (nn.ReLU, nn.ReLU6)
 _MOST_POSITIONS = 1 << 12
 
 
+def weight_owner(path: str) -> str:
+    """The module whose weight, or normalised weight's direction, this is; any other path is returned as it is."""
+    return re.sub(r"\.(weight(_v|_orig)?|parametrizations\.weight\.original1?)$", "", path)
+
+
 def unit_counts(view: ModelView) -> dict[int, int]:
     """By the row of its weight, the width of each Linear and convolution; nothing for a model with no ReLU module."""
     modules = view.inventory.bare_modules
@@ -23,10 +29,9 @@ def unit_counts(view: ModelView) -> dict[int, int]:
         return {}
     counts = {}
     for row, tensor in enumerate(view.layout.tensors):
-        path, _, name = tensor.path.rpartition(".")
-        attributes = vars(modules[path])
+        attributes = vars(modules[owner]) if (owner := weight_owner(tensor.path)) in modules else {}
         width = attributes.get("out_features") or attributes.get("out_channels") or attributes.get("nf")
-        if name == "weight" and isinstance(width, int):
+        if isinstance(width, int):
             counts[row] = width
     return counts
 
@@ -52,7 +57,7 @@ class Units(TappingSource):
             return
         modules = self.training.view.inventory.bare_modules
         for row in self._places:
-            module = modules[self.plan.layout.tensors[row].path.rpartition(".")[0]]
+            module = modules[weight_owner(self.plan.layout.tensors[row].path)]
             dim = -1 - len(vars(module).get("kernel_size", ()))
             self.tap(module, after=partial(self._on_weighted, row, dim))
         for relu in {id(module): module for module in modules.values() if isinstance(module, _RELUS)}.values():

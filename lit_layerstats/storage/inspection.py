@@ -63,7 +63,13 @@ def _weights(checkpoint: Checkpoint) -> tuple[Checkpoint, list[str]]:
             and saved.shape[:2] == (1, 1)
             and saved.shape[2] == saved.shape[3] > 1
         )
-        return is_mask or bool(_BUFFER.fullmatch(last)) or not (saved.is_floating or last.endswith("weight"))
+        is_power_iteration = last == "weight_v" and f"{name[:-1]}u" in checkpoint
+        return (
+            is_mask
+            or is_power_iteration
+            or bool(_BUFFER.fullmatch(last))
+            or not (saved.is_floating or last.endswith("weight"))
+        )
 
     weights = {_WRAPPERS.sub("", name): saved for name, saved in checkpoint.items() if not is_buffer(name, saved)}
     if not weights:
@@ -78,14 +84,16 @@ def _layout(weights: Checkpoint) -> Layout:
     }
     shapes, overrides = {name: saved.shape for name, saved in weights.items()}, Overrides.of(None, None, ())
     layout = discover_from_shapes(shapes, overrides, aliases)
-    # Some writers store a tied head as a copy of the embedding.
-    matrices = [tensor for tensor in layout.tensors if len(tensor.shape or ()) == 2]
+    # Some writers store tied embeddings and heads as copies.
+    matrices = [
+        t for scope in ("embedding", "head") for t in layout.tensors if t.parent == scope and len(t.shape or ()) == 2
+    ]
     copies = {
-        head.path: embedding.path
-        for head in matrices
-        for embedding in (matrices if head.parent == "head" else ())
-        if embedding.parent == "embedding" and head.shape == embedding.shape
-        if torch.equal(weights[head.path].read(), weights[embedding.path].read())
+        copy.path: first.path
+        for place, copy in enumerate(matrices)
+        for first in reversed(matrices[:place])
+        if first.parent == "embedding" and copy.shape == first.shape
+        if torch.equal(weights[copy.path].read(), weights[first.path].read())
     }
     return discover_from_shapes(shapes, overrides, aliases | copies) if copies else layout
 

@@ -118,6 +118,34 @@ def test_pad_tokens_under_an_all_ones_mask_are_found():
     assert found(batch, pad_token_id=PAD, eos_token_id=EOS) == [("padding_not_masked", 0, 2)]
 
 
+@pytest.mark.parametrize("how", ["attention_mask", "cu_seqlens"])
+def test_padding_may_be_a_segment_of_its_own(how):
+    segments = torch.tensor([0, 0, 0, 1, 1, 1, 2, 2])
+    given = {"attention_mask": (segments[:, None] == segments).tril()[None, None], "cu_seqlens": [0, 3, 6, 8]}
+    report = analyze_batch(row(input_ids=[5, 6, 2, 8, 9, 2, 0, 0]) | {how: given[how]}, pad_token_id=0, eos_token_id=2)
+    assert (report.problems, report.rows[0].sequence_lengths) == ([], [3, 3])
+
+
+def test_shifted_labels_must_not_make_padding_a_target():
+    batch = row(input_ids=[5, 6, 2, 0], attention_mask=[1, 1, 1, 0], labels=[6, 2, 0, -100])
+    assert found(batch, objective="causal_shifted", pad_token_id=0, eos_token_id=2) == [("padding_not_masked", 0, 2)]
+
+
+def test_labels_shifted_the_wrong_way_are_found():
+    assert found(row(input_ids=[5, 6, 7, 2], labels=[-100, 5, 6, 7]), objective="causal") == [("double_shift", 0, 1)]
+
+
+@pytest.mark.parametrize("labels", [[0], [0, 1, 0]])
+def test_class_labels_are_not_a_decoders(labels):
+    assert found(row(input_ids=[5, 6, 7, 0], labels=labels), pad_token_id=0) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16])
+def test_unsigned_ids_are_read_by_value(dtype):
+    ids = torch.tensor([[5, 156, 156, 7]], dtype=dtype)
+    assert analyze_batch({"input_ids": ids, "labels": ids}, objective="causal").rows[0].targets == 3
+
+
 def test_a_million_faults_give_a_capped_list_and_a_count():
     report = analyze_batch({"input_ids": torch.full((100, 10_000), 99)}, vocab_size=10)
     assert (len(report.problems), report.problem_counts) == (25, {"token_out_of_range": 1_000_000})

@@ -46,6 +46,11 @@ def test_a_model_keeps_its_modes_gradients_and_random_state():
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_one_huge_logit_hides_no_leak():
+    model = Mixer().eval()
+    assert not check_isolation(lambda input_ids: model(input_ids).index_fill(2, torch.tensor(0), -1e9), PACKED).ok
+
+
 def test_a_batch_that_is_not_packed_is_listed_as_not_run():
     assert "one sequence" in check_isolation(Mixer(), {"input_ids": PACKED["input_ids"]}).not_run["attention_leak"]
 

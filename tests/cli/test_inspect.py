@@ -54,6 +54,12 @@ def test_buffers_are_left_out_and_views_are_read_right(inspect):
     assert_matches(inspect("net.pt"), reference(*weights.values()), "model/")
 
 
+def test_an_optimizer_and_a_loss_beside_the_weights_are_left_out(inspect):
+    (fit := trainer()).fit(task := Task(), loader())
+    torch.save({"G": task.state_dict(), "opt": fit.optimizers[0].state_dict(), "loss": torch.tensor(50.0)}, "all.pt")
+    assert_matches(inspect("all.pt"), reference(*task.parameters()), "model/")
+
+
 def test_against_gives_the_update_across_a_wrapper_and_lists_what_does_not_match(inspect, command):
     task = Task()
     before = {name: value.clone() for name, value in task.net.state_dict().items()}
@@ -85,8 +91,13 @@ def test_a_cut_off_or_foreign_file_gets_one_line(command):
     torch.save(Net().state_dict(), "a.pt"), save_file(Net().state_dict(), "a.safetensors")
     for name in ("a.pt", "a.safetensors"):
         Path(name).write_bytes(Path(name).read_bytes()[:-200])
-    Path("notes.txt").write_text("hello"), Path("empty.ckpt").touch(), Path("folder").mkdir(), torch.save(Net(), "m.pt")
-    for name in ("a.pt", "a.safetensors", "notes.txt", "empty.ckpt", "folder", "m.pt", "absent.ckpt"):
+    (
+        Path("notes.txt").write_text("hello"),
+        Path("empty.safetensors").touch(),
+        Path("folder").mkdir(),
+        torch.save(Net(), "m.pt"),
+    )
+    for name in ("a.pt", "a.safetensors", "notes.txt", "empty.safetensors", "folder", "m.pt", "absent.ckpt"):
         assert name in command("inspect", name, fails=True).stderr
 
 

@@ -37,7 +37,7 @@ def test_scores_are_pooled_and_paired_and_the_absent_are_named(command):
 
 
 def test_results_of_format_1_open_and_a_later_format_is_refused(command):
-    assert "0.8375" in command("summarize", Path(__file__).parent / "format_1").stdout
+    assert "0.396" in command("summarize", Path(__file__).parent / "format_1").stdout
     write("t", 1, 0, format=2)
     assert "upgrade" in command("summarize", "outputs", fails=True).stderr
 

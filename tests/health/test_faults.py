@@ -105,3 +105,36 @@ def test_a_whole_model_at_too_high_a_rate_is_one_finding(kind, lr):
 def test_a_deep_sigmoid_net_fades_toward_its_first_layer():
     found = findings(Run(partial(mlp, 10, nn.Sigmoid), partial(torch.optim.SGD, lr=0.05)), 30)
     assert [(finding.name, finding.scope) for finding in found] == [("vanishing_gradient", "layer_0")]
+
+
+def told(run, steps=60, every=10):
+    return [(finding.name, finding.scope) for finding in findings(run, steps, every)]
+
+
+@pytest.mark.parametrize("kind", [conv, mlp])
+def test_an_outlier_batch_is_a_spike_not_a_growth(kind):
+    (run := Run(kind)).net.stem.register_forward_hook(lambda m, i, x: x * 1000 if run.global_step == STEP else x)
+    assert [name for name, _ in told(run, 35)] == ["gradient_spike"]
+
+
+def test_a_dead_layer_does_not_hide_a_later_detach():
+    nn.init.constant_((run := Run(transformer)).net.layers[0].mlp[0].bias, -30)
+    on_output(run, lambda x: x.detach() if run.global_step > STEP else x)
+    assert told(run, 70) == [("dead_units", "layer_0"), ("no_gradient", "layer_2")]
+
+
+def test_a_detached_sublayer_is_found():
+    (run := Run(transformer)).net.layers[2].mlp.register_forward_hook(lambda module, inputs, x: x.detach())
+    assert told(run, 20) == [("no_gradient", "layer_2")]
+
+
+@pytest.mark.parametrize("normalise", [nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm])
+def test_dead_units_are_found_after_a_normalised_weight(normalise):
+    dead(run := Run(mlp))
+    normalise(run.net.layers[2][0])
+    assert told(run, 20) == [("dead_units", "layer_2")]
+
+
+def test_a_rate_that_jumps_between_samples_is_found():
+    jump = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda step: 100 if step >= 23 else 1)
+    assert [name for name, _ in told(Run(transformer, adam, jump))] == ["update_too_large"]

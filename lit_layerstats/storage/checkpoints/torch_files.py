@@ -65,7 +65,7 @@ class _Unpickler(pickle.Unpickler):
         self._path, self._archive, self._folder = path, archive, name.removesuffix("data.pkl")
 
     def find_class(self, module: str, name: str) -> Any:
-        if module in _ACTING_MODULES or name in _ACTING_NAMES:
+        if (module in _ACTING_MODULES and name not in ("BytesIO", "StringIO")) or name in _ACTING_NAMES:
             raise CheckpointError(f"{self._path} would run {module}.{name} if it were unpickled: don't load it")
         if module.partition(".")[0] == "torch":
             dtype = vars(torch).get(_STORAGES.get(name.removesuffix("Storage"), name))
@@ -133,7 +133,14 @@ def open_torch_file(path: Path) -> Checkpoint:
         key := next((k for k in _WEIGHT_KEYS if _has_tensors(content.get(k))), None)
     ):
         content = content[key]
-    return dict(_tensors(content, "", path))
+    found = dict(_tensors(content, "", path))
+    # Beside a state dict, a loose scalar is a loss or a count.
+    is_nested = isinstance(content, Mapping) and any(map(_has_tensors, content.values()))
+    return {
+        name: saved
+        for name, saved in found.items()
+        if not (is_nested and name in content and saved.shape in ((), (1,)))
+    }
 
 
 def _load(path: Path) -> Any:
@@ -144,9 +151,12 @@ def _load(path: Path) -> Any:
             name = [name for name in archive.namelist() if name.endswith("/data.pkl")][0]  # noqa: RUF015
             if all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist()):
                 return _Unpickler(path, archive, name).load()
-    with warnings.catch_warnings():  # The format from before torch 1.6 can only be read whole.
+    with (
+        warnings.catch_warnings(),
+        open(path, "rb") as file,
+    ):  # The format from before torch 1.6 can only be read whole.
         warnings.simplefilter("ignore")
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _has_tensors(value: object) -> bool:
@@ -165,7 +175,7 @@ def _tensors(content: object, prefix: str, path: Path) -> Iterator[tuple[str, Sa
                 name,
                 Saved(tuple(value.shape), value.is_floating_point(), (value.data_ptr(), value.shape), value.detach),
             )
-        elif isinstance(value, _Unreadable):
+        elif isinstance(value, _Unreadable) or name.endswith("_packed_params._packed_params"):
             warn(f"{name} in {path} is a sparse, quantized, meta or distributed tensor, and is left out")
-        elif "optim" not in str(key):
+        elif isinstance(value, Mapping) and "param_groups" not in value and "optim" not in str(key):
             yield from _tensors(value, f"{name}.", path)
