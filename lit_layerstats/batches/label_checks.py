@@ -72,7 +72,7 @@ def _decoder_padding(view: View) -> Flags:
         return np.asarray(mask == 0)
     if view.pad is None:
         return np.zeros_like(view.labelled)
-    padding = view.labelled & ~span_of(view.labelled & (view.labels != view.pad))
+    padding: Flags = view.labelled & ~span_of(view.labelled & (view.labels != view.pad))
     return padding & before(padding) if view.pad in given.eos_token_ids else padding
 
 

@@ -80,10 +80,14 @@ def _detached_sublayer(sample: Sample, streaks: dict[str, int], samples: float, 
     streaks.update(counts)
     for name in (name for name, count in counts.items() if count >= samples):
         layer, _, component = name.partition("/")
-        message = f"{layer}'s {component} runs, but for {counts[name]} samples up to step {sample.step} its gradient has been None."
-        advice = "Look for .detach(), .data or no_grad on its output. If this is meant, freeze it with requires_grad_(False)."
         return Suspicion(
-            layer, "grad", 0.0, float(np.linalg.norm(sample.gradient_norms)), message, advice, is_structural=True
+            layer,
+            "grad",
+            0.0,
+            float(np.linalg.norm(sample.gradient_norms)),
+            f"{layer}'s {component} runs, but has had no gradient for {counts[name]} samples up to step {sample.step}.",
+            "Look for .detach(), .data or no_grad on its output. If this is meant, freeze it.",
+            is_structural=True,
         )
     return None
 

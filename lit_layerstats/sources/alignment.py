@@ -20,7 +20,7 @@ class BatchMasks:
         self._ranks = ranks
         self.mask = find_padding_mask(batch, mask_key)
         has_encoder = any(_ENCODER.search(s) and not (_DECODER.search(s) or _VISION.search(s)) for s in stacks)
-        self._masks = dict.fromkeys(stacks, self.mask)
+        self._masks: dict[str, Tensor | None] = dict.fromkeys(stacks, self.mask)
         for stack in stacks if len(stacks) > 1 else ():
             if _DECODER.search(stack) and has_encoder:
                 self._masks[stack] = find_decoder_mask(batch)

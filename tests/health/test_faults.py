@@ -136,5 +136,6 @@ def test_dead_units_are_found_after_a_normalised_weight(normalise):
 
 
 def test_a_rate_that_jumps_between_samples_is_found():
-    jump = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda step: 100 if step >= 23 else 1)
-    assert [name for name, _ in told(Run(transformer, adam, jump))] == ["update_too_large"]
+    jump = partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda step: 100 if step >= 27 else 1)
+    found = findings(Run(transformer, adam, jump), 60, checks={"activation_growth": False})
+    assert [(finding.name, finding.step) for finding in found] == [("update_too_large", 29)]
