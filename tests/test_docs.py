@@ -1,9 +1,11 @@
 """The examples of the README, the manual and the notebooks."""
 
+import doctest
 import os
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import nbformat
@@ -30,6 +32,16 @@ def test_the_python_examples_run():
             if language == "python" and not code.startswith("# file:"):
                 exec(compile(code, page.name, "exec"), names)
     assert names["monitor"].findings == []
+
+
+@pytest.mark.parametrize(
+    "path",
+    [p for p in sorted(ROOT.glob("lit_layerstats/**/*.py")) if ">>> " in p.read_text()],
+    ids=lambda path: path.stem,
+)
+def test_the_examples_in_docstrings_hold(path):
+    results = doctest.testmod(import_module(".".join(path.relative_to(ROOT).with_suffix("").parts)))
+    assert (results.failed, results.attempted > 0) == (0, True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
