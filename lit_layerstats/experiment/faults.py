@@ -46,7 +46,7 @@ def _update_too_large(model: Any) -> None:
 
 def _updates_lost(model: Any) -> None:
     model.to(torch.bfloat16)
-    _change_optimizer(model, lambda optimizer: optimizer.param_groups[0].update(lr=2e-6))
+    _change_optimizer(model, lambda optimizer: optimizer.param_groups[0].update(lr=2e-6, initial_lr=2e-6))
 
 
 FAULTS: dict[str, Callable[[Any], object]] = {

@@ -33,6 +33,8 @@ def statistics(table: Tensor) -> dict[str, Array]:
     with np.errstate(all="ignore"):
         variance = m2 / np.maximum(count - 1, 1)
         rms = np.hypot(mean, np.sqrt(m2 / count))
+        # Exact for small whole numbers, where the squares stay in range.
+        squares = m2 + count * mean * mean
         absmax = np.maximum(np.abs(low), np.abs(high))
         # Only float64 data can push fourth powers out of float64's range; its kurtosis is then unknown.
         fourth = np.where((m4 > 1e-300) & (m4 < np.inf), m4, np.nan)
@@ -44,7 +46,7 @@ def statistics(table: Tensor) -> dict[str, Array]:
             "absmax": absmax,
             "rms": rms,
             "norm_l1": abs_sum,
-            "norm_l2": rms * np.sqrt(count),
+            "norm_l2": np.where((squares > 1e-300) & (squares < np.inf), np.sqrt(squares), rms * np.sqrt(count)),
             "kurtosis": np.where(variance > 0, fourth / count / variance / variance - 3, 0.0),
         }
         if rows.shape[1] > WIDTH:
