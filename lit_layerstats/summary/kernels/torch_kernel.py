@@ -26,17 +26,26 @@ def quick_sums(x: Tensor, limit: float | Tensor, scratch: Tensor) -> Tensor | No
     largest = float(abs_sum.numpy().max())
     if not largest < math.inf:
         return None
-    factor = 2.0 ** min(12 - math.frexp(largest)[1], 126 if x.itemsize == 4 else 1000)
-    torch.sum(d.lt_(limit), 1, out=zeros)
+    if (torch.amin(d, 1, out=zeros) < limit).numpy().any():
+        torch.sum(d.lt_(limit), 1, out=zeros)
+    else:
+        zeros.zero_()
     torch.amin(x, 1, out=low)
     torch.amax(x, 1, out=high)
-    torch.sum(x, 1, out=pivot).mul_(factor).div_(x.shape[1])
-    torch.add(-pivot[:, None], x, alpha=factor, out=d)
-    torch.sum(d, 1, out=s1)
-    torch.mul(d, d, out=d2)
+    torch.sum(x, 1, out=s1)
+    # Values of ordinary size around zero, as most weights are, lose nothing without the shift and the scale.
+    if 2**-10 < largest < 2**30 and (abs(s1.numpy()) <= abs_sum.numpy() / 2).all():
+        factor, centred = 1.0, x
+        pivot.zero_()
+    else:
+        factor = 2.0 ** min(12 - math.frexp(largest)[1], 126 if x.itemsize == 4 else 1000)
+        torch.mul(s1, factor, out=pivot).div_(x.shape[1])
+        centred = torch.add(-pivot[:, None], x, alpha=factor, out=d)
+        torch.sum(centred, 1, out=s1)
+    torch.mul(centred, centred, out=d2)
     torch.sum(d2, 1, out=s2)
     torch.linalg.vector_norm(d2, dim=1, out=s4).square_()
-    torch.sum(d.mul_(d2), 1, out=s3)
+    torch.sum(d2.mul_(centred), 1, out=s3)
     count.fill_(x.shape[1])
     unit.fill_(1 / factor)
     abs_sum.mul_(factor)
