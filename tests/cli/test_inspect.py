@@ -123,3 +123,10 @@ def test_memory_does_not_grow_with_the_number_of_tensors(save):
         save({f"layers.{i}.mlp.weight": torch.ones(2**21) for i in range(count)}, "big")
         peaks.append(int(subprocess.check_output([sys.executable, "-c", PEAK, "big"], text=True).split()[-1]))
     assert peaks[1] - peaks[0] < 60_000  # KiB, of the 467,000 more that the file holds.
+
+
+def test_progress_goes_to_stderr_and_leaves_the_json_alone(command):
+    torch.save(Net().state_dict(), "net.pt")
+    shown = command("inspect", "net.pt", "--json")
+    assert "Reading tensors" in shown.stderr
+    assert json.loads(shown.stdout)["model/size"] == sum(parameter.numel() for parameter in Net().parameters())
