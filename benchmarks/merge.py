@@ -23,7 +23,7 @@ def merge(plan: Plan, sizes: list[int]) -> None:
 
 def main() -> None:
     layers = nn.ModuleList(nn.TransformerEncoderLayer(4096, 32, 16384, device="meta") for _ in range(32))
-    layout = discover(take_inventory(nn.ModuleDict({"layers": layers})), Overrides.of(None, None, ()))
+    layout = discover(take_inventory(nn.ModuleDict({"layers": layers})), Overrides())
     print(f"{machine()}; {len(layout.tensors)} tensors in 32 layers, default sources")
     rows = []
     for world in (8, 128, 1024):

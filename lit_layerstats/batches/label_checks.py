@@ -135,8 +135,10 @@ def _check_shift(view: View, problems: Problems, is_shifted: bool) -> Flags:
     }
     for (when, shift), cause in causes.items():
         if when == is_shifted and (agreeing < judged).any():
-            behind = view.labelled & before(view.real) & (view.labels == np.roll(view.ids, 1, 1))
-            wrong = behind if shift < 0 else view.structure.repeats(shift).numpy()
+            if shift < 0:
+                wrong = view.labelled & before(view.real) & (view.labels == np.roll(view.ids, 1, 1))
+            else:
+                wrong = view.structure.repeats(shift).numpy()
             count = np.count_nonzero(wrong, axis=1)
             rows = ~faulty & (count > agreeing) & (2 * count > judged)
             for row in np.flatnonzero(rows).tolist():

@@ -116,9 +116,9 @@ def span_of(flags: Flags) -> Flags:
     return np.asarray((places >= first[:, None].astype(np.int32)) & (places < end[:, None].astype(np.int32)))
 
 
-def before(flags: Flags, steps: int = 1) -> Flags:
-    """At each place, the flag of the place `steps` earlier."""
-    return np.pad(flags, ((0, 0), (steps, 0)))[:, : flags.shape[1]]
+def before(flags: Flags) -> Flags:
+    """At each place, the flag of the place before."""
+    return np.pad(flags, ((0, 0), (1, 0)))[:, :-1]
 
 
 def after(flags: Flags) -> Flags:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from lit_layerstats.layout import Detail, format_key
-from lit_layerstats.metrics.rollup import shown_at
 from lit_layerstats.metrics.snapshot import Floats, Snapshot
 from lit_layerstats.summary import bucket_edges
 
@@ -24,10 +23,12 @@ class Histogram:
 
 
 def histograms_of(snapshot: Snapshot, detail: Detail, prefix: str) -> Iterator[Histogram]:
-    edges, shown = bucket_edges(), shown_at(detail)
+    edges = bucket_edges()
     for source, stats in snapshot.sources.items():
         for row, scope in enumerate(stats.scopes):
-            if stats.histograms is None or not shown(scope) or not len(used := np.flatnonzero(stats.histograms[row])):
+            if stats.histograms is None or not scope.is_shown_at(detail):
+                continue
+            if not len(used := np.flatnonzero(stats.histograms[row])):
                 continue
             counts, values = stats.histograms[row], stats.values
             # A run of empty buckets becomes one, and the outer edges close in on the data.

@@ -18,8 +18,6 @@ from lit_layerstats.callbacks.settings import Settings, check_dirpath, check_sta
 from lit_layerstats.health import Finding
 from lit_layerstats.health.checks import check_names, check_thresholds
 from lit_layerstats.layout import Layout, Overrides, check_detail, check_prefix, check_sources
-from lit_layerstats.layout.types import NO_LAYERS
-from lit_layerstats.sources.model_view import FLAT_PARAMETERS
 from lit_layerstats.sources.sampler import Sampler
 from lit_layerstats.summary import summarize
 from lit_layerstats.summary.kernels.dispatch import forced_backend
@@ -135,10 +133,8 @@ class LayerStatsMonitor(Callback):
             summarize([torch.ones(1, device=trainer.strategy.root_device)])  # Raises now if that one can't run.
         self._run = run = Run(trainer, settings, self._results)
         layout = run.sampling.plan.layout
-        if run.sampling.has_flat_parameters:
-            run.notices.warn("layout", FLAT_PARAMETERS)
-        elif not layout.has_layers:
-            run.notices.warn("layout", NO_LAYERS)
+        if run.sampling.layout_warning:
+            run.notices.warn("layout", run.sampling.layout_warning)
         if run.sampling.plan.ranks.world_size < trainer.world_size:
             run.notices.warn("ranks", "this strategy doesn't use torch.distributed, so statistics are rank 0's own")
         if settings.stop_on and (trainer.min_epochs or trainer.min_steps):

@@ -45,7 +45,8 @@ class Sampling:
         self._trainer = trainer
         self._settings, self._guard, self._notices = settings, guard, notices
         self._cache = LayoutCache(settings.overrides)
-        self.plan = self._plan_for(self._training())
+        training = self._training()
+        self.plan, self.layout_warning = self._plan_for(training), training.view.warning
         self.sampler: Sampler | None = None
         self._step, self._is_logged = -1, False
         self._during_batch = ExitStack()
@@ -57,7 +58,6 @@ class Sampling:
 
     def _plan_for(self, training: Training) -> Plan:
         settings, view = self._settings, training.view
-        self.has_flat_parameters = view.has_flat_parameters
         return Plan(
             view.layout,
             training.ranks,

@@ -108,7 +108,7 @@ def load_weights(model: LightningModule, path: Path, replaced: Sequence[str] = (
 
 def drift(model: LightningModule, start: dict[str, Tensor]) -> dict[str, float]:
     """By scope, the L2 norm of the weights' change over that of the weights at the start."""
-    view = LayoutCache(Overrides.of(None, None, ())).view(model)
+    view = LayoutCache(Overrides()).view(model)
     before = [start.get(tensor.path) for tensor in view.layout.tensors]
     after = [None if old is None else new.detach().cpu() for old, new in zip(before, view.parameters, strict=True)]
     stats = roll_up_update(summarize(after, minus=before), summarize(before), view.layout.scopes)

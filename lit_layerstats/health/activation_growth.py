@@ -16,9 +16,7 @@ def activation_growth(sample: Sample, memory: Memory, factor: float) -> Suspicio
     if not layers or _is_outlier_batch(sample, memory, factor):
         return None
     names, rms = [sample.names[part] for part in layers], sample.outputs("rms")[layers]
-    first, peaks, kept = (
-        memory.setdefault(key, type_()) for key, type_ in (("first", dict), ("peaks", dict), ("kept", list))
-    )
+    first, peaks, kept = memory.setdefault("first", {}), memory.setdefault("peaks", {}), memory.setdefault("kept", [])
     is_recent = memory.get("count", 0) >= 5 and sample.step - memory["step"] <= max(1, sample.step // 10)
     for name, value in zip(names, rms.tolist(), strict=True):
         first.setdefault(name, value)
@@ -36,7 +34,7 @@ def activation_growth(sample: Sample, memory: Memory, factor: float) -> Suspicio
         kept.append((sample.step, dict(peaks)))
 
     # Catching up with the layers before it, or with the scale that a trained network has anyway, is not growth.
-    entry = memory.setdefault("entry", float(np.nan_to_num(sample.facts.entry.get("rms", 0.0))))
+    entry = memory.setdefault("entry", sample.entry_rms)
     natural = np.maximum(np.maximum.accumulate(earlier), max(entry, 1.0 if sample.parts.has_norms else 3.0))
     from_start = rms / start
     # A layer that outgrows its own input is at fault however slowly it does so.
@@ -60,7 +58,7 @@ def activation_growth(sample: Sample, memory: Memory, factor: float) -> Suspicio
 
 def _is_outlier_batch(sample: Sample, memory: Memory, factor: float) -> bool:
     """The first layer's input has jumped, and hadn't at the sample before."""
-    entry, peak = float(np.nan_to_num(sample.facts.entry.get("rms", 0.0))), memory.get("entry peak", 0.0)
+    entry, peak = sample.entry_rms, memory.get("entry peak", 0.0)
     is_outlier = 0 < peak * factor**0.5 < entry and not memory.get("was outlier")
     memory.update({"was outlier": bool(is_outlier), "entry peak": peak if is_outlier else max(peak, entry)})
     return bool(is_outlier)

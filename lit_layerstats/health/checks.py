@@ -109,8 +109,7 @@ class Examiner:
             state.update(streak=0, clean=state["clean"] + 1)
             state["settled"] &= state["clean"] < check.calm
             return False
-        places = {sample.names[part]: place for place, part in enumerate(sample.order)}
-        state.update(streak=state["streak"] + 1, clean=0, place=places.get(suspicion.scope, len(places)))
+        state.update(streak=state["streak"] + 1, clean=0, place=sample.places.get(suspicion.scope, len(sample.places)))
         if state["settled"] or (state["streak"] < check.patience and not suspicion.is_certain):
             return False
         causes = [

@@ -11,7 +11,7 @@ _FEW_UNITS = 4
 
 def dead_units(sample: Sample, memory: Memory, limit: float) -> Suspicion | None:
     """`limit` is on the share of one ReLU's units."""
-    layout, of_tensor = sample.facts.layout, sample.parts.of_tensor
+    layout = sample.facts.layout
     dead = [
         count
         for count in sample.facts.units
@@ -19,8 +19,7 @@ def dead_units(sample: Sample, memory: Memory, limit: float) -> Suspicion | None
     ]
     if not dead:
         return None
-    places = {int(part): place for place, part in enumerate(sample.order)}
-    count = min(dead, key=lambda count: places[of_tensor[count.row]])
+    count = min(dead, key=lambda count: sample.places[layout.tensors[count.row].parent])
     tensor = layout.tensors[count.row]
     return Suspicion(
         tensor.parent,

@@ -20,8 +20,8 @@ def no_gradient(sample: Sample, memory: Memory, samples: float) -> Suspicion | N
         return None  # A skipped batch, or the start of a warm-up, shows nothing about any one layer.
     streaks, reached = memory.setdefault("streaks", {}), memory.setdefault("reached", {})
     ran, is_blind = _has_run(sample), "act" not in sample.sources
-    cut_off, all_before_lack = [], True
-    for place, part in enumerate(sample.in_order(expected)):
+    order, cut_off, all_before_lack = sample.in_order(expected), [], True
+    for place, part in enumerate(order):
         name = names[part]
         streaks[name] = streaks.get(name, 0) + 1 if lacks[part] else 0
         reached[name] = reached.get(name, False) or not lacks[part]
@@ -39,10 +39,9 @@ def no_gradient(sample: Sample, memory: Memory, samples: float) -> Suspicion | N
             continue
         if streaks[name] >= needed:
             cut_off.append(part)
-    # A deeper layer that has lacked it just as long will be the one to name, once it is beyond doubt.
-    order = sample.in_order(expected)
     if not cut_off:
         return _detached_sublayer(sample, memory.setdefault("sublayers", {}), _DOUBT * samples, lacks)
+    # A deeper layer that has lacked it just as long will be the one to name, once it is beyond doubt.
     last = cut_off[-1]
     following = order[order.index(last) + 1 :][:1]
     if any(

@@ -99,6 +99,16 @@ class Sample:
         order[seen] = seen[np.argsort(self.facts.forward_order[rows[seen]])]
         return order
 
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """Each part's place in `order`, by name."""
+        return {self.names[part]: place for place, part in enumerate(self.order)}
+
+    @cached_property
+    def entry_rms(self) -> float:
+        """Of the first hidden layer's input; 0 where that wasn't seen."""
+        return float(np.nan_to_num(self.facts.entry.get("rms", 0.0)))
+
     def in_order(self, flags: Flags) -> list[int]:
         """The flagged parts, from input to output. `other` has no place there, so it counts only when alone."""
         found = [int(part) for part in self.order[flags[self.order]]]

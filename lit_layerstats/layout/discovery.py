@@ -3,13 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from itertools import takewhile
 
 from lit_layerstats.layout import words
 from lit_layerstats.layout.blocks import Stack, stack_names
 from lit_layerstats.layout.components import component_of, sublayers
 from lit_layerstats.layout.inventory import Inventory, Shape
-from lit_layerstats.layout.keys import UniqueNames, legal_name
+from lit_layerstats.layout.keys import UniqueNames, legal_name, shared_length
 from lit_layerstats.layout.outer import outer_scopes
 from lit_layerstats.layout.overrides import stacks_from_components, stacks_from_layers
 from lit_layerstats.layout.patterns import Overrides, find_matches
@@ -106,14 +105,10 @@ def _outer_names(scopes: Mapping[Leaf, str]) -> dict[Leaf, str]:
     """Each path, less the modules that its whole scope lies in."""
     parts = {leaf: _ROLE_SUFFIX.sub("", leaf.path).split(".") for leaf in scopes}
     shared = {
-        scope: _shared_length([parts[leaf][:-1] for leaf in scopes if scopes[leaf] == scope])
+        scope: shared_length([parts[leaf][:-1] for leaf in scopes if scopes[leaf] == scope])
         for scope in set(scopes.values())
     }
     return {leaf: ".".join(parts[leaf][shared[scope] :]) for leaf, scope in scopes.items()}
-
-
-def _shared_length(paths: list[list[str]]) -> int:
-    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*paths, strict=False))))
 
 
 def _outputs(stacks: Mapping[str, Stack], components: dict[Leaf, str]) -> tuple[OutputInfo, ...]:

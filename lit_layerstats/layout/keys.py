@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 SOURCES = ("weight", "grad", "update", "act", "act_grad", "optim")
 
@@ -20,6 +21,11 @@ def legal_name(name: str) -> str:
     """`name` as one part of a key. It never equals a source, which would make two keys alike."""
     legal = _ILLEGAL.sub("_", name)[-_LONGEST_NAME:]
     return f"{legal}_" if legal in SOURCES or not legal.strip(".") else legal
+
+
+def shared_length(paths: Sequence[Sequence[str]]) -> int:
+    """How many leading parts all paths have in common."""
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*paths, strict=False))))
 
 
 class UniqueNames:

@@ -4,9 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from lit_layerstats.layout.components import COMPONENTS
-from lit_layerstats.layout.types import OutputInfo, Scope, TensorInfo
-
-_AFTER_THE_LAYERS = ("final_norm", "head", "other")
+from lit_layerstats.layout.types import OUTER_DEPTHS, OutputInfo, Scope, TensorInfo
 
 
 def parameter_scopes(tensors: Sequence[TensorInfo]) -> tuple[Scope, ...]:
@@ -25,8 +23,8 @@ def parameter_scopes(tensors: Sequence[TensorInfo]) -> tuple[Scope, ...]:
     def depth(parent: str) -> tuple[int, int, int]:
         first = tensors[by_parent[parent][0]]
         if first.layer is not None:
-            return 1, stacks.index(first.stack), first.layer
-        return (0, 0, 0) if parent == "embedding" else (2, _AFTER_THE_LAYERS.index(parent), 0)
+            return 0, stacks.index(first.stack), first.layer
+        return OUTER_DEPTHS[parent], 0, 0
 
     scopes = [Scope("model", "global", tuple(range(len(tensors)))), Scope("global_global", "global", tuple(weights))]
     scopes += [Scope(f"global_{name}", "global", tuple(rows), component=name) for name, rows in by_component.items()]

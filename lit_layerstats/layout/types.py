@@ -11,10 +11,8 @@ from tabulate import tabulate
 
 Detail = Literal["global", "layer", "tensor"]
 DETAILS: tuple[Detail, ...] = ("global", "layer", "tensor")
-NO_LAYERS = (
-    "FOUND NO HIDDEN LAYERS, so there are no `layer_*` or `global_*` keys; `model/*` still covers every parameter. "
-    "Say where the blocks are, as in layers=['net.block{}']"
-)
+# Where the outer scopes are listed; the hidden layers stand at 0.
+OUTER_DEPTHS = {"embedding": -1, "final_norm": 1, "head": 2, "other": 3}
 
 
 def check_detail(detail: object) -> Detail:
@@ -36,6 +34,9 @@ class Scope:
     stack: str | None = None
     layer: int | None = None
     component: str | None = None
+
+    def is_shown_at(self, detail: Detail) -> bool:
+        return DETAILS.index(self.detail) <= DETAILS.index(detail)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Layout:
     @cached_property
     def scopes_at(self) -> dict[Detail, tuple[Scope, ...]]:
         """The parameter scopes that each `detail=` shows."""
-        return {d: tuple(s for s in self.scopes if s.detail in DETAILS[: i + 1]) for i, d in enumerate(DETAILS)}
+        return {detail: tuple(scope for scope in self.scopes if scope.is_shown_at(detail)) for detail in DETAILS}
 
     @property
     def has_layers(self) -> bool:

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from lit_layerstats._warnings import Notices
 from lit_layerstats.layout import Components, Detail, Layout, Overrides, Patterns, check_detail, check_sources
-from lit_layerstats.layout.types import NO_LAYERS
 from lit_layerstats.metrics.base import Metric
 from lit_layerstats.metrics.gathering import as_tensors, summarize_shards
 from lit_layerstats.metrics.rollup import flatten, roll_up
-from lit_layerstats.sources.model_view import FLAT_PARAMETERS, LayoutCache, ModelView
+from lit_layerstats.sources.model_view import LayoutCache, ModelView
 from lit_layerstats.sources.shards import Shard, Sharding
 from lit_layerstats.summary import Column, empty, merge, merge_stack
 
@@ -117,10 +116,8 @@ def _merge_ranks(sources: int, tables: Tensor) -> Tensor:
 
 def _summarize(view: ModelView, sources: Sequence[str], notices: Notices) -> Tensor:
     """A row for each source and parameter."""
-    if view.has_flat_parameters:
-        notices.warn("flat", FLAT_PARAMETERS)
-    elif not view.layout.has_layers:
-        notices.warn("layers", NO_LAYERS)
+    if warning := view.warning:
+        notices.warn(warning, warning)
     sharding, parameters = Sharding(view.inventory), view.parameters
     shards: list[Shard] = []
     for source in sources:

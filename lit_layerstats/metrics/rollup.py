@@ -1,6 +1,6 @@
 """From one summary per tensor to the statistics of each scope, and on to flat keys."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from lit_layerstats.layout import format_key
-from lit_layerstats.layout.types import DETAILS, Detail, Scope
+from lit_layerstats.layout.types import Detail, Scope
 from lit_layerstats.metrics.snapshot import SourceStats
 from lit_layerstats.summary import WIDTH, Groups, merge_groups, statistics
 
@@ -52,11 +52,6 @@ def roll_up_update(update: Tensor, weights_before: Tensor, scopes: tuple[Scope, 
     return replace(stats, values={**stats.values, "ratio": ratio})
 
 
-def shown_at(detail: Detail) -> Callable[[Scope], bool]:
-    levels = DETAILS[: DETAILS.index(detail) + 1]
-    return lambda scope: scope.detail in levels
-
-
 def flatten(
     sources: Mapping[str, SourceStats], *, detail: Detail, stats: StatSelection = "all", prefix: str = ""
 ) -> dict[str, float]:
@@ -64,14 +59,13 @@ def flatten(
 
     With `stats=None`, global scopes get every statistic and the others a brief set.
     """
-    shown = shown_at(detail)
     flat = {}
     for source, measured in sources.items():
         columns = {name: values.tolist() for name, values in measured.values.items()}
         chosen = [name for name in columns if stats is None or stats == "all" or name in stats]
         brief = [name for name in chosen if name in _BRIEF]
         for row, scope in enumerate(measured.scopes):
-            if not shown(scope) or not columns["size"][row]:
+            if not scope.is_shown_at(detail) or not columns["size"][row]:
                 continue
             is_brief = stats is None and scope.detail != "global"
             stem = format_key(prefix, scope.name, source, "")

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -25,6 +26,7 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(len(values), statistics.fmean(values), std, _t_quantile(len(values) - 1) * std / len(values) ** 0.5)
 
 
+@cache
 def _t_quantile(freedom: int) -> float:
     """With t = sqrt(freedom) tan(angle), the density is a power of the angle's cosine. SciPy is no dependency."""
     angles = np.linspace(0, math.pi / 2, 200_001)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from html import escape
 from importlib.resources import files
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from plotly.offline import get_plotlyjs
 
 from lit_layerstats._warnings import warn
+from lit_layerstats.layout.keys import shared_length
 from lit_layerstats.report.cells import CellResult, find_cells
-from lit_layerstats.report.series import encode, read_grids
+from lit_layerstats.report.series import SIGNED, encode, read_grids
 from lit_layerstats.report.sweep import summarize_sweep
 from lit_layerstats.storage.findings import Record
 from lit_layerstats.storage.folder import Folder
@@ -44,6 +44,7 @@ def write_report(paths: Sequence[str], output: Path) -> None:
     data = {
         "runs": [_run_data(name, run, findings[name], share, notify) for name, run in runs.items() if name in charted],
         "sweep": [asdict(group) for group in summarize_sweep(cells)],
+        "signed": SIGNED,
     }
     notes += [f"{cell.name}: {cell.trouble}" for cell in cells if cell.trouble]
     slots = {
@@ -82,8 +83,7 @@ def _short_names(urls: list[str]) -> list[str]:
     """Without what all share, and without the history's own id where the rest tells them apart."""
     for candidates in ([url.rpartition("/layerstats/")[0] or url for url in urls], urls):
         parts = [name.split("/") for name in candidates]
-        alike = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*parts, strict=False))))
-        shared = min([alike, *(len(p) - (1 if parts[1:] else 3) for p in parts)])
+        shared = min([shared_length(parts), *(len(p) - (1 if parts[1:] else 3) for p in parts)])
         if len(set(names := ["/".join(p[max(0, shared) :]) for p in parts])) == len(names):
             return names
     return urls

@@ -10,14 +10,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lit_layerstats.layout.types import OUTER_DEPTHS
 from lit_layerstats.storage.folder import Folder
 from lit_layerstats.storage.reader import Notify, list_parts, read_parts
 from lit_layerstats.storage.runs import natural_order
 
 Values = NDArray[np.float32]
 _LEFT_OUT = ("size", "norm_l1")
-_SIGNED = ("mean", "min", "max", "kurtosis", "zero_frac", "nonfinite_frac", "underflow_fp16", "underflow_fp8")
-_OUTER_DEPTHS = {"embedding": -1, "final_norm": 1, "head": 2, "other": 3}
+# These may be 0 or negative, so they are thinned and drawn on a linear scale.
+SIGNED = ("mean", "min", "max", "kurtosis", "zero_frac", "nonfinite_frac", "underflow_fp16", "underflow_fp8")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def _grids(scopes: list[str], pieces: list[dict[str, Any]]) -> Grids:
     steps = np.unique(np.concatenate([piece["step"] for piece in pieces]))
     stacks = list(dict.fromkeys(scope.rpartition("_")[0] for scope in scopes))
     ordered = sorted(
-        scopes, key=lambda s: (_OUTER_DEPTHS.get(s, 0), stacks.index(s.rpartition("_")[0]), natural_order(s))
+        scopes, key=lambda s: (OUTER_DEPTHS.get(s, 0), stacks.index(s.rpartition("_")[0]), natural_order(s))
     )
     rows = np.array([ordered.index(scope) for scope in scopes])
     values: dict[str, Values] = defaultdict(lambda: np.full((len(scopes), len(steps)), np.nan, np.float32))
@@ -93,7 +94,7 @@ def _thin(values: Values, width: int, statistic: str) -> Values:
     )
     if statistic == "nonfinite_frac":
         return np.asarray(np.fmax.reduce(bins, 2))
-    scaled = bins.astype(np.float64) if statistic in _SIGNED else np.log(np.maximum(bins, 1e-38))
+    scaled = bins.astype(np.float64) if statistic in SIGNED else np.log(np.maximum(bins, 1e-38))
     with warnings.catch_warnings():  # Of columns with no value.
         warnings.simplefilter("ignore", RuntimeWarning)
         means = np.nanmean(scaled, 2)

@@ -6,7 +6,11 @@ from torch import Tensor, nn
 
 from lit_layerstats.layout import Inventory, Layout, Overrides, discover, take_inventory
 
-FLAT_PARAMETERS = (
+_NO_LAYERS = (
+    "FOUND NO HIDDEN LAYERS, so there are no `layer_*` or `global_*` keys; `model/*` still covers every parameter. "
+    "Say where the blocks are, as in layers=['net.block{}']"
+)
+_FLAT_PARAMETERS = (
     "FSDP with use_orig_params=False shows only flat parameters, which belong to no one layer, so they are not "
     "measured: pass use_orig_params=True"
 )
@@ -20,8 +24,11 @@ class ModelView:
     """One for each of the layout's tensors."""
 
     @property
-    def has_flat_parameters(self) -> bool:
-        return any(handle.flat_param._params is None for handle in self.inventory.fsdp_handles)
+    def warning(self) -> str | None:
+        """Why no layer's parameters can be measured, if that is so."""
+        if any(handle.flat_param._params is None for handle in self.inventory.fsdp_handles):
+            return _FLAT_PARAMETERS
+        return None if self.layout.has_layers else _NO_LAYERS
 
 
 class LayoutCache:

@@ -33,10 +33,10 @@ class Sampler:
         self._training = step.training if step else None
         self._sources: dict[str, Source] = {}
         self._stepped: set[int] = set()
-        for name in names if step else ():
-            assert step is not None
-            with guard(f"reading `{name}`"):
-                self._sources[name] = SOURCE_TYPES[name](step)
+        if step is not None:
+            for name in names:
+                with guard(f"reading `{name}`"):
+                    self._sources[name] = SOURCE_TYPES[name](step)
 
     @property
     def has_stepped(self) -> bool:

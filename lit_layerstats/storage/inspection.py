@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 import torch
 
 from lit_layerstats.layout import Layout, Overrides, discover_from_shapes
+from lit_layerstats.layout.inventory import without_wrappers
 from lit_layerstats.metrics.rollup import roll_up, roll_up_update
 from lit_layerstats.metrics.snapshot import SourceStats
 from lit_layerstats.storage.checkpoints import Checkpoint, CheckpointError
 from lit_layerstats.storage.checkpoints.types import Saved
 from lit_layerstats.summary import empty, summarize
 
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
 _BUFFER = re.compile(
     r"running_\w+|num_batches_tracked|n_averaged|\w*inv_freq|masked_bias|(\w+_)?mask|tril|(cos|sin)(_cached)?|"
     r"freqs(_cis|_cos|_sin)?|pe|position_ids|_extra_state|weight_u|_u|_v"
@@ -71,7 +71,7 @@ def _weights(checkpoint: Checkpoint) -> tuple[Checkpoint, list[str]]:
             or not (saved.is_floating or last.endswith("weight"))
         )
 
-    weights = {_WRAPPERS.sub("", name): saved for name, saved in checkpoint.items() if not is_buffer(name, saved)}
+    weights = {without_wrappers(name): saved for name, saved in checkpoint.items() if not is_buffer(name, saved)}
     if not weights:
         raise CheckpointError(f"the checkpoint holds no weights, only {', '.join(list(checkpoint)[:3])}")
     return weights, [name for name, saved in checkpoint.items() if is_buffer(name, saved)]
@@ -82,7 +82,7 @@ def _layout(weights: Checkpoint) -> Layout:
     aliases = {
         name: first for name, saved in weights.items() if (first := firsts.setdefault(saved.place, name)) != name
     }
-    shapes, overrides = {name: saved.shape for name, saved in weights.items()}, Overrides.of(None, None, ())
+    shapes, overrides = {name: saved.shape for name, saved in weights.items()}, Overrides()
     layout = discover_from_shapes(shapes, overrides, aliases)
     # Some writers store tied embeddings and heads as copies.
     matrices = [

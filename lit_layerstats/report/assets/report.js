@@ -3,7 +3,6 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 const shownRuns = new Set([...data.runs].sort((a, b) => b.findings.length - a.findings.length).slice(0, 4));
-const SIGNED = ["mean", "min", "max", "kurtosis", "zero_frac", "nonfinite_frac", "underflow_fp16", "underflow_fp8"];
 
 function fill(container, charts) {
   container.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
@@ -70,7 +69,7 @@ function startHistory() {
   }
   byId("controls").onchange = ({ target }) => {
     if (target.id === "source") offerStatistics();
-    if (target.tagName === "SELECT") byId("log").checked = !SIGNED.includes(byId("statistic").value);
+    if (target.tagName === "SELECT") byId("log").checked = !data.signed.includes(byId("statistic").value);
     drawHistory();
   };
   drawHistory();

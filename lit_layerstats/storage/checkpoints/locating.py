@@ -25,19 +25,14 @@ def open_checkpoint(source: str) -> Checkpoint:
     try:
         if not path.exists():
             path = _download(source)
-        checkpoint = {name: saved for file in _files(path) for name, saved in _open_file(file).items()}
+        files = _files(path)
+        checkpoint = {name: saved for file in files for name, saved in _open_file(file).items()}
     except OSError as error:
         raise CheckpointError(f"{error.filename or source} can't be read: {error.strerror or error}") from None
     if not checkpoint:
         raise CheckpointError(f"{source} holds no named tensors: save the model's state_dict(), not the model")
-    return (
-        {name: checkpoint[name] for name in sorted(checkpoint, key=natural_order)} if _is_sharded(path) else checkpoint
-    )
-
-
-def _is_sharded(path: Path) -> bool:
-    files = _files(path)
-    return len(files) > 1 and all(map(is_safetensors, files))
+    is_sharded = len(files) > 1 and all(map(is_safetensors, files))
+    return {name: checkpoint[name] for name in sorted(checkpoint, key=natural_order)} if is_sharded else checkpoint
 
 
 def _open_file(path: Path) -> Checkpoint:
