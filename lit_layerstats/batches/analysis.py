@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_layerstats.batches import label_checks, sequence_checks
+from lit_layerstats.batches import attention_checks, label_checks, sequence_checks
 from lit_layerstats.batches.containers import Key
 from lit_layerstats.batches.conventions import conventions_of
 from lit_layerstats.batches.description import describe_conventions, describe_rows, describe_tensors
@@ -20,7 +20,7 @@ _CHECKS = (
     sequence_checks.check_padding,
     sequence_checks.check_order,
     sequence_checks.check_positions,
-    sequence_checks.check_attention,
+    attention_checks.check_attention,
     label_checks.check_targets,
     label_checks.check_masking,
     label_checks.check_next_token_labels,

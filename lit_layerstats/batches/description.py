@@ -44,7 +44,7 @@ class Row:
 
 
 def describe_tensors(view: View) -> dict[str, TensorDescription]:
-    roles = {key: role for role, key in view.entries.names.items()}
+    roles = {key: role for role, key in view.entries.names.items()} | dict.fromkeys(view.entries.label_keys, "labels")
     tensors = {key: as_tensor(value) for key, value in view.entries.fields.items()}
     return {
         str(key): _describe(tensor, view.entries.fields[key], _non_padding(view, roles.get(key), tensor))
@@ -117,7 +117,7 @@ def describe_conventions(view: View) -> dict[str, dict[str, Any]]:
     given = view.given
     eos = given.eos_token_ids[0] if len(given.eos_token_ids) == 1 else list(given.eos_token_ids) or None
     pairs: dict[str, tuple[Any, Any]] = {
-        "objective": (given.objective, view.objective),
+        "objective": (given.objective if given.objective == view.objective else None, view.objective),
         "pad_token_id": (given.pad_token_id, view.pad),
         "eos_token_id": (eos, eos),
         "vocab_size": (given.vocab_size, given.vocab_size),

@@ -87,7 +87,7 @@ def check_next_token_labels(view: View, problems: Problems) -> None:
     if view.objective not in _CAUSAL or not view.has_token_labels:
         return
     is_shifted = view.objective == "causal_shifted"
-    if is_shifted and view.given.objective is None:
+    if is_shifted and view.entries.objective is None:
         problems.skip("double_shift", "the labels are shifted, which is wrong if the model shifts too: pass objective=")
     # Where the shift is wrong, every other label is in the wrong place for that reason.
     sound = ~_check_shift(view, problems, is_shifted)[:, None]

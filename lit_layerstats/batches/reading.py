@@ -1,17 +1,21 @@
 """From whatever a collator returns to tensors with known roles and matching shapes."""
 
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from lit_layerstats.batches.containers import Fields, Key, fields_of, find_holders
-from lit_layerstats.batches.conventions import Conventions
+from lit_layerstats.batches.conventions import ROLES, Conventions
+from lit_layerstats.batches.masks import ATTENTION_LAYERS, COMPRESSED_LAYERS, each_mask, join_masks, near_pairs
 from lit_layerstats.batches.padding import as_rows, shape_mask
 
 PER_TOKEN = ("position_ids", "sequence_ids", "within_seq_position_ids", "global_position_ids")
+SHIFT_LABELS = "shift_labels"
 
 
 @dataclass
@@ -20,9 +24,13 @@ class Entries:
 
     fields: Fields
     names: dict[str, Key]
+    objective: str | None
+    """The one that the caller or `shift_labels` states."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
     mismatches: list[str] = field(default_factory=list)
     """Why an entry is not among `tensors`."""
+    block_masks: list[BlockMask] = field(default_factory=list)
+    """Where there are any, `tensors` has their "near_pairs"."""
 
     @property
     def ids(self) -> Tensor:
@@ -31,6 +39,12 @@ class Entries:
     @property
     def is_multi_sequence(self) -> bool:
         return "within_seq_position_ids" in self.names or "global_position_ids" in self.names
+
+    @property
+    def label_keys(self) -> set[Key]:
+        """That of the labels that are read, and of any that `shift_labels` overrides."""
+        key = self.names.get("labels")
+        return set() if key is None else {key, *ROLES["labels"]} if key == SHIFT_LABELS else {key}
 
     def given(self, role: str) -> Any:
         return self.fields[self.names[role]] if role in self.names else None
@@ -48,7 +62,10 @@ def read_entries(batch: object, conventions: Conventions) -> Entries:
     fields = fields_of(holders[0])
     present = {key for key, value in fields.items() if value is not None}
     names = {role: key for role, keys in conventions.keys.items() for key in reversed(keys) if key in present}
-    entries = Entries(fields, names)
+    entries = Entries(fields, names, conventions.objective)
+    if SHIFT_LABELS in present and _may_be_causal(entries) and conventions.keys["labels"] == ROLES["labels"]:
+        # transformers' causal loss takes these as they are, and then doesn't read `labels`.
+        names["labels"], entries.objective = SHIFT_LABELS, "causal_shifted"
     ids = as_tensor(entries.given("input_ids"))
     if ids is None or ids.ndim == 0 or not ids.numel() or ids.is_floating_point():
         raise ValueError(
@@ -57,13 +74,17 @@ def read_entries(batch: object, conventions: Conventions) -> Entries:
         )
     entries.tensors["input_ids"] = as_rows(ids)
     for role in names:
-        if role != "input_ids":
-            _take(entries, role, ids, conventions)
+        if role == "attention_mask":
+            _take_masks(entries, ids)
+        elif role != "input_ids":
+            _take(entries, role, ids)
     return entries
 
 
 def as_tensor(value: object) -> Tensor | None:
     """None for anything but numbers in a regular array."""
+    if isinstance(value, BlockMask):
+        return None
     if isinstance(value, Tensor):
         # Torch has few ops for the wide unsigned types, and in a byte -100 is 156.
         is_unsigned = value.dtype in (torch.uint16, torch.uint32, torch.uint64) or (
@@ -79,40 +100,91 @@ def as_tensor(value: object) -> Tensor | None:
     return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array)
 
 
-def _take(entries: Entries, role: str, ids: Tensor, conventions: Conventions) -> None:
+def has_position_axes(positions: object, ids: Tensor) -> bool:
+    """Whether they are [axes, rows, length], as in a model for images and text."""
+    if not isinstance(positions, Tensor) or positions.ndim != 3 or ids.ndim != 2:
+        return False
+    return positions.shape[1] in (1, len(ids)) and positions.shape[2] == ids.shape[1]
+
+
+def _may_be_causal(entries: Entries) -> bool:
+    if entries.objective is None:
+        return not entries.is_multi_sequence and "decoder_input_ids" not in entries.names
+    return entries.objective in ("causal", "causal_shifted")
+
+
+def _take_masks(entries: Entries, ids: Tensor) -> None:
+    (rows, length), dense, has_causal = entries.ids.shape, [], False
+    for layer_type, given in each_mask(entries.given("attention_mask")):
+        if given is None:
+            has_causal |= layer_type in ATTENTION_LAYERS
+        elif isinstance(given, BlockMask) and _block_mask_fits(given, rows, length):
+            entries.block_masks.append(given)
+        elif (mask := _fit("attention_mask", as_tensor(given), ids, None)) is not None:
+            dense.append(mask)
+        elif layer_type not in COMPRESSED_LAYERS:
+            name = repr(entries.names["attention_mask"]) + ("" if layer_type is None else f"[{layer_type!r}]")
+            _add_mismatch(entries, name, given, f"shape [{rows}, {length}]")
+    if dense:
+        entries.tensors["attention_mask"] = join_masks(dense, with_causal=has_causal)
+    if entries.block_masks:
+        near = (_beside(ids, near_pairs(mask, rows, length)) for mask in entries.block_masks)
+        entries.tensors["near_pairs"] = reduce(torch.logical_or, near)
+
+
+def _block_mask_fits(mask: BlockMask, rows: int, length: int) -> bool:
+    """Masks made for a cache have spare keys at the end."""
+    return len(mask.shape) == 4 and mask.shape[0] in (1, rows) and mask.shape[2] == length <= mask.shape[3]
+
+
+def _take(entries: Entries, role: str, ids: Tensor) -> None:
     given, (rows, length) = entries.given(role), entries.ids.shape
     if role == "context":
         fits = len(given) == rows if isinstance(given, list | tuple) else rows == 1 or not isinstance(given, str)
         fitted = None
     else:
         tensor = as_tensor(given)
-        if tensor is not None and _is_for_something_else(role, tensor, ids, conventions):
-            return
-        fitted = (
-            None if tensor is None else _fit(role, tensor.to(ids.device, non_blocking=not ids.is_cpu), ids, conventions)
-        )
+        if tensor is not None:
+            tensor = _for_the_tokens(entries, role, tensor, ids)
+            if tensor is None:
+                return
+        fitted = _fit(role, tensor, ids, entries.objective)
         fits = fitted is not None
     if fitted is not None:
         entries.tensors[role] = fitted
     elif not fits:
         expected = f"{rows} values, one a row" if role.startswith("context") else f"shape [{rows}, {length}]"
-        entries.mismatches.append(
-            f"{entries.names[role]!r} is {_describe(given)}; expected {expected}, to go with "
-            f"{entries.names['input_ids']!r}. Usually one was padded, cut or shifted and the other was not."
-        )
+        _add_mismatch(entries, repr(entries.names[role]), given, expected)
 
 
-def _is_for_something_else(role: str, tensor: Tensor, ids: Tensor, conventions: Conventions) -> bool:
-    """A label for each row, or the several position axes of a model for images and text."""
-    if role == "labels" and conventions.objective is None:
-        return tensor.is_floating_point() or (
-            tensor.shape in (ids.shape[:1], (len(ids), 1), ()) and tensor.shape != ids.shape
-        )
-    return role == "position_ids" and tensor.ndim == 3 and tensor.shape[1:] == ids.shape
+def _add_mismatch(entries: Entries, name: str, given: object, expected: str) -> None:
+    entries.mismatches.append(
+        f"{name} is {_describe(given)}; expected {expected}, to go with "
+        f"{entries.names['input_ids']!r}. Usually one was padded, cut or shifted and the other was not."
+    )
 
 
-def _fit(role: str, tensor: Tensor, ids: Tensor, conventions: Conventions) -> Tensor | None:
-    rows, length = as_rows(ids).shape
+def _for_the_tokens(entries: Entries, role: str, tensor: Tensor, ids: Tensor) -> Tensor | None:
+    """The part of an entry that is about the text's tokens; None for a label of each row, or positions in images."""
+    if role == "labels" and entries.objective is None:
+        is_per_row = tensor.shape in (ids.shape[:1], (len(ids), 1), ()) and tensor.shape != ids.shape
+        return None if is_per_row or tensor.is_floating_point() else tensor
+    if entries.names[role] == SHIFT_LABELS and tensor.shape == (ids.numel(),):  # The loss flattens them anyway.
+        return tensor.reshape(ids.shape)
+    if role == "position_ids" and has_position_axes(tensor, ids):
+        # Three axes are time, height and width. transformers reads packing only from a fourth before them.
+        return tensor[0] if len(tensor) == 4 else None
+    return tensor
+
+
+def _beside(ids: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.to(ids.device, non_blocking=not ids.is_cpu)
+
+
+def _fit(role: str, tensor: Tensor | None, ids: Tensor, objective: str | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    tensor, (rows, length) = _beside(ids, tensor), as_rows(ids).shape
     if role == "context_len":
         return tensor.flatten() if tensor.numel() == rows else None
     if tensor.ndim == 0:
@@ -128,11 +200,13 @@ def _fit(role: str, tensor: Tensor, ids: Tensor, conventions: Conventions) -> Te
     if role in PER_TOKEN:
         is_shared = role == "position_ids" and tensor.shape == (1, length)
         return tensor.expand(rows, length) if is_shared or tensor.shape == (rows, length) else None
-    has_own_length = role != "labels" or conventions.objective in (None, "seq2seq")
+    has_own_length = role != "labels" or objective in (None, "seq2seq")
     return tensor if len(tensor) == rows and (has_own_length or tensor.shape[1] == length) else None
 
 
 def _describe(value: object) -> str:
+    if isinstance(value, BlockMask):
+        return f"a BlockMask of shape {list(value.shape)}"
     if (tensor := as_tensor(value)) is not None:
         return f"{str(tensor.dtype).removeprefix('torch.')} of shape {list(tensor.shape)}"
     return f"a {type(value).__name__}" + (f" of {len(value)} items" if isinstance(value, list | tuple) else "")

@@ -1,8 +1,7 @@
-"""Checks of shapes, padding, sequence boundaries, positions and attention."""
+"""Checks of shapes, padding, sequence boundaries and positions."""
 
 import numpy as np
 
-from lit_layerstats.batches.padding import open_pairs
 from lit_layerstats.batches.problems import Problems
 from lit_layerstats.batches.view import View, before, span_of
 
@@ -148,27 +147,3 @@ def _check_global_positions(view: View, problems: Problems, reported: np.ndarray
         ),
         by_run=True,
     )
-
-
-def check_attention(view: View, problems: Problems) -> None:
-    mask = view.entries.tensors.get("attention_mask")
-    if mask is None or mask.ndim != 4:
-        if view.layout == "packed":
-            problems.skip("attention_leak", "there is no 4-D mask to read: run check_isolation on the model")
-        return
-    length = view.ids.shape[1]
-    for row, real in enumerate(view.real):
-        pairs = np.broadcast_to(open_pairs(mask[row : row + 1])[0].numpy(), (length, length))[real]
-        numbers, queries = view.starts[row].cumsum(dtype=np.int32), np.flatnonzero(real)
-        if (padding := pairs[:, ~real].any(0)).any():
-            text = (
-                "the 4-D mask lets real tokens see this padding; expected it closed. Usually the mask is only causal."
-            )
-            problems.add("padding_not_masked", row, int(np.flatnonzero(~real)[padding.argmax()]), text)
-        if view.layout == "packed" and (leaks := pairs & real & (numbers[real, None] != numbers)).any():
-            count, (query, key) = int(np.count_nonzero(leaks)), divmod(int(leaks.argmax()), length)
-            text = (
-                f"the mask lets this token see index {key} of another sequence, and opens {count} pairs of that kind "
-                "in the row; expected none. Usually it is a plain causal mask, not a block for each sequence."
-            )
-            problems.add("attention_leak", row, int(queries[query]), text, count=count)

@@ -22,15 +22,18 @@ class Structure:
 
     @cached_property
     def stated_real(self) -> Tensor | None:
-        return real_tokens(self.get("attention_mask"), self.get("sequence_ids"))
+        real, near = real_tokens(self.get("attention_mask"), self.get("sequence_ids")), self.get("near_pairs")
+        return near[..., 0] if real is None and near is not None else real
 
     @cached_property
     def real(self) -> Tensor:
         text, mask = self._text, self.get("attention_mask")
         if (real := self.stated_real) is not None:
-            if text is None or mask is None:
+            if text is None:
                 return real
             # A 4-D mask may give the padding a block of its own.
+            if mask is None:
+                return real & text
             return real & (text | (open_pairs(mask) & (text & real)[:, :, None]).any(1))
         real = torch.ones_like(self.ids, dtype=torch.bool) if self.positions is None else self.positions >= 0
         if (bounds := self.get("cu_seqlens")) is not None:
@@ -95,6 +98,8 @@ class Structure:
         found = (
             torch.zeros_like(self.real) if self.positions is None else self.positions <= self.previous(self.positions)
         )
+        if (near := self.get("near_pairs")) is not None and self.positions is None:
+            return ~near[..., 1]
         if mask is not None and mask.ndim == 2 and mask.dtype != torch.bool and not mask.is_floating_point():
             return found | (mask != self.previous(mask))  # Some packers number the sequences in the mask.
         if mask is not None and mask.ndim == 4 and mask.shape[2] > 1 and self.positions is None:
@@ -151,7 +156,7 @@ class Structure:
     @cached_property
     def targets(self) -> Tensor:
         """The labels that reach the loss. A model that shifts them drops each row's first."""
-        objective, targets = self.conventions.objective, self.labelled.clone()
+        objective, targets = self.entries.objective, self.labelled.clone()
         is_open = (
             objective is None and not self.entries.is_multi_sequence and "decoder_input_ids" not in self.entries.names
         )

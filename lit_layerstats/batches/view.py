@@ -19,7 +19,7 @@ class View:
     def __init__(self, batch: object, conventions: Conventions) -> None:
         self.given = conventions
         self.entries = entries = _on_host(read_entries(batch, conventions))
-        if conventions.objective is None and _has_class_labels(entries):
+        if entries.objective is None and _has_class_labels(entries):
             del entries.tensors["labels"]
         self.structure = structure = Structure(entries, conventions)
         self.ids: Integers = entries.ids.numpy()
@@ -31,7 +31,7 @@ class View:
         self.pad = conventions.pad_token_id
         if self.pad is None and not structure.shown_pad.isnan():
             self.pad = int(structure.shown_pad)
-        self.objective = conventions.objective or self._shown_objective()
+        self.objective = entries.objective or self._shown_objective()
 
     def array(self, role: str) -> Any:
         return self.entries.tensors[role].numpy() if role in self.entries.tensors else None

@@ -1,10 +1,20 @@
-"""Batches built token by token from the definitions of the layouts, and single corruptions of them."""
+"""Batches built token by token from the definitions of the layouts, single corruptions of them, and tiny models."""
 
 from itertools import accumulate
 
 import torch
+import transformers
 
 PAD, EOS, VOCABULARY = 0, 2, 50
+
+
+def tiny_model(model_type, kind=transformers.AutoModelForCausalLM, **settings):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+    specials = {"pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": EOS}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, use_cache=False, **sizes | heads | specials | settings)
+    return kind.from_config(config)
 
 
 def tokens(length, offset):

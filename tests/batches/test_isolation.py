@@ -1,9 +1,11 @@
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from torch import nn
 
 from lit_layerstats import check_isolation
+from tests.batches.samples import EOS, tiny_model
 
 PACKED = {
     "input_ids": torch.tensor([[464, 3290, 318, 922, 15496, 995, 13]]),
@@ -58,3 +60,135 @@ def test_a_batch_that_is_not_packed_is_listed_as_not_run():
 def test_a_model_with_no_output_for_each_token_is_an_error():
     with pytest.raises(ValueError, match="returns the logits"):
         check_isolation(lambda input_ids: input_ids.float().sum(), PACKED)
+
+
+ROW = {"input_ids": torch.arange(3, 19)[None], "position_ids": torch.tensor([[*range(6), *range(5), *range(5)]])}
+HALVES = [torch.bfloat16, torch.float16]
+LAYERS = {"layer_types": ["conv", "full_attention"]}
+EXPERTS = {"num_dense_layers": 0, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+def is_cleared(report):
+    return report.ok and "attention_leak" not in report.not_run
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("name", "settings"), [("lfm2", LAYERS), ("lfm2_moe", LAYERS | EXPERTS)])
+def test_lfm2s_convolution_leaks_in_half_precision(name, settings, dtype):
+    model = tiny_model(name, hidden_size=128, head_dim=32, **settings).to(dtype)
+    assert sorted(places(check_isolation(model, ROW))) == [("attention_leak", 0, 6), ("attention_leak", 0, 11)]
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_sound_models_are_cleared_in_half_precision(name, dtype):
+    assert is_cleared(check_isolation(tiny_model(name).to(dtype), ROW))
+
+
+class Faint(nn.Module):
+    """Adds 0.02 times `extra` to embeddings of at most 1, which is under the 5% that bfloat16 is allowed."""
+
+    def __init__(self, extra):
+        super().__init__()
+        self.extra = extra
+        self.embed = nn.Embedding.from_pretrained(torch.arange(20 * 16.0).sin().view(20, 16).bfloat16())
+
+    def forward(self, input_ids):
+        x = self.embed(input_ids)
+        return x + 0.02 * self.extra(x, input_ids)
+
+
+def from_before(x, ids, steps=1):
+    return nn.functional.pad(x, (0, 0, steps, -steps))
+
+
+def from_two_before(x, ids):
+    return from_before(x, ids, 2)
+
+
+def like_experts(x, ids):
+    """Moves with how many tokens the router sends the same way, as the rounding of an expert's product does."""
+    chosen = x.topk(1).indices
+    return (chosen == chosen.mT).float().mean(-1, keepdim=True).to(x.dtype)
+
+
+@pytest.mark.parametrize(("steps", "indices"), [(1, [6, 11]), (-1, [5, 10])])
+def test_a_faint_leak_from_either_side_is_found_at_its_place(steps, indices):
+    model = Faint(lambda x, ids: from_before(x, ids, steps))
+    assert places(check_isolation(model, ROW)) == [("attention_leak", 0, index) for index in indices]
+
+
+def test_a_faint_leak_is_found_without_a_gradient():
+    assert len(check_isolation(torch.no_grad()(Faint(from_two_before).forward), ROW).problems) == 2
+
+
+def test_rounding_that_follows_the_routing_is_no_leak_and_hides_none():
+    batch = ROW | {"input_ids": ROW["input_ids"] % 4 + ROW["input_ids"] // 9}
+    assert is_cleared(check_isolation(Faint(like_experts), batch))
+    report = check_isolation(torch.no_grad()(Faint(like_experts).forward), batch)
+    assert (report.ok, "float32" in report.not_run["attention_leak"]) == (True, True)
+    leaky = Faint(lambda x, ids: like_experts(x, ids) + from_before(x, ids))
+    assert [problem.index for problem in check_isolation(leaky, batch).problems] == [6, 11]
+
+
+def test_a_faint_move_that_the_gradient_denies_is_not_cleared():
+    report = check_isolation(Faint(lambda x, ids: from_two_before(x, ids).detach()), ROW)
+    assert "float32" in report.not_run["attention_leak"]
+
+
+@pytest.mark.parametrize("ids", [[3, 4, EOS, 5, 6, EOS], [3, 4, EOS, 5, 6, 7]])
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_a_model_may_read_boundaries_from_an_end_token_that_nobody_named(ids, has_gradient):
+    model = Faint(lambda x, ids: from_before(x * (ids != EOS)[..., None], ids))
+    batch = {"input_ids": [ids], "position_ids": [[0, 1, 2] * 2]}
+    assert is_cleared(check_isolation(model if has_gradient else torch.no_grad()(model.forward), batch))
+
+
+def test_changed_tokens_come_from_the_batch_and_special_ones_stay():
+    seen, ids = [], torch.tensor([[3, 19, 4, EOS, 5, 19, 6, EOS]])
+    model = Faint(lambda x, ids: seen.append(ids) or 0)
+    model.config = transformers.PretrainedConfig(image_token_id=19)
+    check_isolation(model, {"input_ids": ids, "position_ids": [[0, 1, 2, 3] * 2]})
+    whole = torch.cat([each for each in seen if each.shape == ids.shape])
+    assert (whole != ids).any(0).tolist() == [True, False] * 4
+    assert set(whole[:, ::2].flatten().tolist()) == {3, 4, 5, 6}
+
+
+def test_a_compiled_model_is_checked_without_compiling():
+    graphs = []
+    model = torch.compile(Mixer(), backend=lambda graph, inputs: graphs.append(graph) or graph)
+    assert (places(check_isolation(model, PACKED)), graphs) == ([("attention_leak", 0, 4)], [])
+
+
+def test_a_model_under_ddp_is_checked(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = nn.parallel.DistributedDataParallel(Mixer())
+        for wrapped in (model, torch.compile(model, backend="eager"), nn.DataParallel(model.module)):
+            assert places(check_isolation(wrapped, PACKED)) == [("attention_leak", 0, 4)]
+    finally:
+        dist.destroy_process_group()
+
+
+def test_dropout_inside_a_function_is_named():
+    model = tiny_model("llama", attention_dropout=0.5).train()
+    report = check_isolation(lambda **batch: model(**batch), ROW)
+    assert (report.problems, "dropout" in report.not_run["attention_leak"]) == ([], True)
+    assert is_cleared(check_isolation(model, ROW))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_outputs_that_are_not_finite_are_listed_as_not_run(value):
+    report = check_isolation(lambda input_ids: torch.full((*input_ids.shape, 2), value), PACKED)
+    assert "NaN or infinite" in report.not_run["attention_leak"]
+
+
+def test_atol_is_the_limit_of_both_comparisons():
+    # Alone a sequence gets 0 from before it, and beside these neighbours +0.25 or -0.25.
+    def model(input_ids):
+        return from_two_before((input_ids[..., None] - 3.5) / 2, input_ids)
+
+    batch = {"input_ids": [[3, 4, 3, 4, 3, 4, 3, 4]], "position_ids": [[0, 1, 2, 3] * 2]}
+    assert [check_isolation(model, batch, atol=atol).ok for atol in (0.2, 0.4, 0.5)] == [False, False, True]
