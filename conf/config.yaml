@@ -10,13 +10,15 @@ defaults:
 task_name: ${dataset.name}
 phase: base        # base or novel
 mode: train        # train, which also evaluates, or infer
-init: base         # what the novel phase starts from: base, scratch or a checkpoint's path
+init: base         # what the novel phase starts from: base, scratch, pretrained, random or a checkpoint's path
 run: null          # picks the training seed
 k_shot: 5
 shuffle_seed: 0    # picks the shots
+score: null        # what a job returns to a tuning sweeper; null for the loss, or the accuracy if Optuna maximizes
 
 ckpt_dir: checkpoints
 checkpoint_every_n_steps: 250
+token_cache: null  # the folder of tokenized files; null for .tokens in ckpt_dir
 inference:
   output_dir: outputs
   ckpt_steps: null  # the checkpoint that mode=infer evaluates; null for the last

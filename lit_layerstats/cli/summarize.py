@@ -19,7 +19,7 @@ _STATISTICS = ("n", "mean", "std", "ci95_low", "ci95_high")
 @click.argument("output_dir", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--csv", "csv_file", type=click.Path(dir_okay=False, path_type=Path), help="Write the tables here too.")
 def summarize(output_dir: Path, csv_file: Path | None) -> None:
-    """Show a k-shot sweep's scores, gain over scratch and drift."""
+    """Show a k-shot sweep's scores, gain over the baseline and drift."""
     with in_one_line(ValueError, OSError):
         if not (cells := find_cells(output_dir)):
             raise ValueError(
@@ -36,8 +36,7 @@ def summarize(output_dir: Path, csv_file: Path | None) -> None:
 def _numbers(value: Estimate | None) -> list[float | None]:
     if value is None:
         return [None] * len(_STATISTICS)
-    interval = (None, None) if value.margin is None else (value.mean - value.margin, value.mean + value.margin)
-    return [value.n, value.mean, value.std, *interval]
+    return [value.n, value.mean, value.std, *(value.interval or (None, None))]
 
 
 def _score_table(groups: list[Group]) -> str:
@@ -47,7 +46,8 @@ def _score_table(groups: list[Group]) -> str:
         )
         return [n, mean, std, f"{low} to {high}" if low else ""]
 
-    headers = ["task", "metric", "k", "n", "mean", "std", "95% interval", "pairs", "minus scratch", "95% interval"]
+    gain_header = f"minus {' or '.join(sorted({group.baseline for group in groups if group.baseline}))}"
+    headers = ["task", "metric", "k", "n", "mean", "std", "95% interval", "pairs", gain_header, "95% interval"]
     rows = []
     for group in groups:
         for metric, score in group.scores.items():
@@ -65,7 +65,7 @@ def _drift_tables(groups: list[Group]) -> Iterator[str]:
         scopes = dict.fromkeys(scope for group in own for scope in group.drift)
         rows = [[scope, *(f"{g.drift[scope].mean:.2%}" if scope in g.drift else "" for g in own)] for scope in scopes]
         table = tabulate(rows, ["scope", *(f"k={group.k}" for group in own)], disable_numparse=True)
-        yield f"{task}: mean drift from the starting checkpoint (norm of the change over norm of the weights)\n{table}"
+        yield f"{task}: mean drift from the starting weights (norm of the change over norm of the weights)\n{table}"
 
 
 def _write_csv(path: Path, groups: list[Group], cells: list[CellResult]) -> None:
@@ -77,7 +77,7 @@ def _write_csv(path: Path, groups: list[Group], cells: list[CellResult]) -> None
         )
         for group in groups:
             absent = " ".join(
-                cell.name for cell in cells if cell.trouble and (cell.task, cell.k) == (group.task, group.k)
+                cell.name for cell in cells if cell.trouble and (cell.task, cell.k) == (group.folder, group.k)
             )
             values = group.scores | {f"drift/{scope}": value for scope, value in group.drift.items()}
             for metric, value in values.items():

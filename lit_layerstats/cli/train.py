@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from traceback import walk_tb
 
 import hydra
 from hydra.errors import HydraException
@@ -12,11 +13,15 @@ from yaml import YAMLError
 
 from lit_layerstats.experiment.errors import ExperimentError
 
+_MISTAKES = (ExperimentError, HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError)
+# What Hydra and its plugins raise, outside any job, for a folder that can't be made or a setting that they can't use.
+_OF_HYDRAS_SETTINGS = (OSError, ValueError, AssertionError, NotImplementedError)
 
-def _run_cell(config: DictConfig) -> None:
+
+def _run_cell(config: DictConfig) -> float | list[float] | None:
     from lit_layerstats.experiment.app import run_cell  # `--help` needn't wait for Lightning.
 
-    run_cell(config)
+    return run_cell(config)
 
 
 def main() -> None:
@@ -27,9 +32,13 @@ def main() -> None:
     sys.argv[1:] = sorted(map(_quoted, sys.argv[1:]), key=lambda argument: argument not in ("-m", "--multirun"))
     try:
         hydra.main("pkg://lit_layerstats.conf", "config", version_base="1.3")(_run_cell)()
-    except (ExperimentError, HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError) as error:
-        if wants_traceback:
+    except (*_MISTAKES, *_OF_HYDRAS_SETTINGS, SystemExit) as raised:
+        error = raised.code if isinstance(raised, SystemExit) else raised  # That is how a sweep's plan refuses.
+        is_from_a_job = any(frame.f_code is _run_cell.__code__ for frame, _ in walk_tb(raised.__traceback__))
+        if not isinstance(error, Exception) or (is_from_a_job and not isinstance(error, _MISTAKES)):
             raise
+        if wants_traceback:
+            raise error from None
         sys.exit(f"Error: {_one_line(error)}")
     finally:
         os.environ["HYDRA_FULL_ERROR"] = "1" if wants_traceback else "0"
@@ -52,4 +61,4 @@ def _one_line(error: Exception) -> str:
         return f"a file is not UTF-8 ({text}): save the configs as UTF-8"
     if unknown := re.match(r"Could not override '(.*?)'\. To append", text):
         return f"the config has no key {unknown[1]}: check its spelling, or list the keys with --cfg job"
-    return text
+    return text or f"Hydra refused one of its settings ({type(error).__name__}): HYDRA_FULL_ERROR=1 shows where"

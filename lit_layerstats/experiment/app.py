@@ -1,54 +1,57 @@
 """The function that Hydra runs for each cell."""
 
-import codecs
+import gc
 import logging
+import os
 import sys
+import traceback
 import warnings
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from lit_layerstats.experiment.errors import ExperimentError
-from lit_layerstats.experiment.job import Job, Launch
+from lit_layerstats.experiment import scores
+from lit_layerstats.experiment.job import Job
+from lit_layerstats.experiment.launch import Launch, current_launch
 from lit_layerstats.experiment.settings import settings_of
 
+# The notes that this command has printed, since the cells of a sweep share most of theirs.
+_said: set[str] = set()
 
-def run_cell(config: DictConfig) -> None:
-    quieten_lightning()
+
+def run_cell(config: DictConfig) -> float | list[float] | None:
+    """Returns the cell's score."""
+    quieten_libraries()
     launch = current_launch(config)
     try:
-        Job(settings_of(config), launch).run()
-    except ExperimentError as error:
-        if launch.launcher:  # Of a sweep's errors Hydra raises only the first, at the end.
+        return _run(config, launch)
+    except Exception as error:
+        if launch.launcher:  # Hydra keeps a sweep's errors, and with them their frames, and raises only the first.
             print(f"Not finished: {error}", file=sys.stderr)
+            traceback.clear_frames(error.__traceback__)
         raise
+    finally:
+        if launch.launcher:  # A Trainer and its model refer to each other, so only the collector frees them.
+            gc.collect()
 
 
-def current_launch(config: DictConfig) -> Launch:
-    hydra = HydraConfig.get()
-    overrides = list(hydra.overrides.task)
-    files = {"config.yaml": config, "hydra.yaml": {"hydra": hydra}, "overrides.yaml": overrides}
-    launcher = hydra.launcher["_target_"] if hydra.mode == RunMode.MULTIRUN else None
-    for source in hydra.runtime.config_sources:
-        if source.provider == "command-line":
-            _check_headers(Path(source.path), hydra.runtime.choices)
-            overrides = [f"--config-dir={source.path}", *overrides]
-    return Launch(overrides, launcher, {name: OmegaConf.to_yaml(value) for name, value in files.items()})
+def _run(config: DictConfig, launch: Launch) -> float | list[float] | None:
+    has_moved = not os.path.samefile(launch.cwd, ".")
+    with launch.where_it_began():
+        settings = settings_of(config, absolute=has_moved)
+        job = Job(settings, launch)
+    if launch.is_first:
+        _said.clear()
+    for note in [scores.SPOILT] * bool(launch.directions) + job.notes:
+        if note not in _said:
+            _said.add(note)
+            print(note)
+    results = job.run()
+    return scores.returned(settings, launch.directions, results) if results else None
 
 
-def _check_headers(folder: Path, choices: Mapping[str, Any]) -> None:
-    for path in (folder / group / f"{choice}.yaml" for group, choice in choices.items()):
-        if path.is_file() and (text := path.read_bytes()).startswith(codecs.BOM_UTF8) and b"@package" in text:
-            raise ExperimentError(f"a byte order mark hides {path}'s @package line from Hydra: save it as plain UTF-8")
-
-
-def quieten_lightning() -> None:
-    """Its notes on hardware and its tips would be repeated for every Trainer."""
-    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+def quieten_libraries() -> None:
+    """Lightning's notes on hardware and its tips, and each request to a model hub, would be repeated for every cell."""
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric", "httpx", "httpx2"):
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in (".*does not have many workers", ".*LeafSpec"):
         warnings.filterwarnings("ignore", message)

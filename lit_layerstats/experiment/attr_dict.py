@@ -1,6 +1,7 @@
 """A mapping for configs and model outputs."""
 
 from collections.abc import Mapping
+from numbers import Number
 from typing import Any
 
 from torch.utils import _pytree
@@ -10,7 +11,7 @@ class AttrDict(dict[Any, Any]):
     """An ordered mapping that is read and written by key or attribute, and read by position or slice.
 
     Nested dicts, in lists and tuples too, become `AttrDict`s. A key that is also a method's name, such as "items", is
-    read by key only.
+    read by key only. Where any key is a number, as in `id2label`, a number is always a key and never a position.
 
     >>> output = AttrDict(loss=0.5, extras={"step": 3})
     >>> output.extras.step, output[0], output[:1]
@@ -22,7 +23,7 @@ class AttrDict(dict[Any, Any]):
         self.update(other, **entries)
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, slice) or (isinstance(key, int) and key not in self):
+        if isinstance(key, slice) or (isinstance(key, int) and not any(isinstance(own, Number) for own in self)):
             return self.to_tuple()[key]
         return super().__getitem__(key)
 

@@ -13,7 +13,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.errors import ExperimentError
-from lit_layerstats.experiment.settings import TRAINING, did_you_mean
+from lit_layerstats.experiment.settings import TRAINING, WITHOUT_A_BASE, did_you_mean
 from lit_layerstats.experiment.shots import stable_number
 from lit_layerstats.integrations.lightning.batch_monitor import BatchMonitor
 
@@ -44,7 +44,7 @@ def build_callbacks(settings: AttrDict, data: LightningDataModule | None) -> lis
     callbacks = []
     for name, config in (settings.get("callbacks") or {}).items():
         if config is not None:
-            is_for_batches = _target(f"callbacks.{name}", config) is BatchMonitor
+            is_for_batches = target_of(f"callbacks.{name}", config) is BatchMonitor
             defaults = getattr(data, "conventions", {}) if is_for_batches else {}
             callbacks.append(_build(f"callbacks.{name}", config, defaults, offer_all=True))
     return callbacks
@@ -53,7 +53,7 @@ def build_callbacks(settings: AttrDict, data: LightningDataModule | None) -> lis
 def check_targets(settings: AttrDict) -> None:
     """What can be known to be wrong without loading any data."""
     for key in ("dataset", "model"):
-        _arguments(key, settings[key], _target(key, settings[key]))
+        _arguments(key, settings[key], target_of(key, settings[key]))
     build_callbacks(settings, None)
     if all(settings[key]["_target_"].startswith("lit_layerstats.") for key in ("dataset", "model")):
         for name in settings.training[settings.phase].keys() - TRAINING.keys():
@@ -65,10 +65,12 @@ def check_targets(settings: AttrDict) -> None:
 def _offered(settings: AttrDict) -> dict[str, Any]:
     training = settings.training[settings.phase]
     novel = {name: settings.dataset.novel_settings[name] for name in ("k_shot", "shuffle_seed")}
-    return {**training, **novel, "training": training, "phase": settings.phase, "seed": training_seed(settings)}
+    offered = {**training, **novel, "training": training, "phase": settings.phase, "seed": training_seed(settings)}
+    every_class_is_novel = settings.phase == "novel" and settings.init in WITHOUT_A_BASE
+    return offered | {"every_class_is_novel": every_class_is_novel, "token_cache": settings.token_cache}
 
 
-def _target(key: str, config: Any) -> Any:
+def target_of(key: str, config: Any) -> Any:
     if not isinstance(config, Mapping) or "_target_" not in config:
         raise ExperimentError(f"{key} needs a _target_, the dotted path of its class; got {config!r}")
     if os.getcwd() not in sys.path:  # Unlike `python train.py`, an installed command doesn't look here.
@@ -110,7 +112,7 @@ def _arguments(key: str, config: Mapping[str, Any], target: Any) -> dict[str, An
 
 def _build(key: str, config: Mapping[str, Any], offered: Mapping[str, Any], *, offer_all: bool = False) -> Any:
     """The target gets those of the `offered` values that it names and that its config doesn't set."""
-    target = _target(key, config)
+    target = target_of(key, config)
     parameters = inspect.signature(target).parameters
     arguments = {name: value for name, value in offered.items() if offer_all or name in parameters}
     try:

@@ -10,11 +10,21 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lit_layerstats.experiment.attr_dict import AttrDict
-from lit_layerstats.experiment.checkpoints import checkpoints_in
+from lit_layerstats.experiment.checkpoints import checkpoints_in, every_checkpoint_in
 from lit_layerstats.experiment.errors import ExperimentError
 from lit_layerstats.experiment.paths import get_ckpt_path, get_output_path
 from lit_layerstats.experiment.settings import flattened
-from lit_layerstats.storage.results import CELL, FAILURE, RESULTS, DamagedRecordError, read_record, write_record
+from lit_layerstats.storage.results import (
+    CELL,
+    CONTENTS,
+    FAILURE,
+    RESULTS,
+    DamagedRecordError,
+    differing_files,
+    differing_keys,
+    read_record,
+    write_record,
+)
 
 # How a cell is run, as opposed to what it computes.
 _HOW = (
@@ -39,7 +49,7 @@ def identity_of(settings: AttrDict, data_fingerprint: str | None, start_fingerpr
         "training": {settings.phase: settings.training[settings.phase]},
         "trainer": {k: v for k, v in settings.trainer.items() if k not in _HOW and not k.startswith("enable_")},
         "run": settings.run,
-        "the data's contents": data_fingerprint,
+        CONTENTS: data_fingerprint,
         "init": start_fingerprint,
     }
     identity: dict[str, Any] = json.loads(json.dumps(flattened(parts), default=str))
@@ -47,9 +57,12 @@ def identity_of(settings: AttrDict, data_fingerprint: str | None, start_fingerpr
 
 
 class Cell:
+    """The methods' `own` is what a job would record of itself: its `identity`, `paths` and `made_from`."""
+
     def __init__(self, settings: AttrDict) -> None:
         self.folder = Path(get_ckpt_path(settings, create=False))
         self.output = Path(get_output_path(settings, create=False))
+        self._is_novel = settings.phase == "novel"
 
     def _read(self, path: Path) -> dict[str, Any]:
         try:
@@ -62,71 +75,103 @@ class Cell:
             raise ExperimentError(str(error)) from None
 
     @property
-    def identity(self) -> dict[str, Any] | None:
-        return self._read(self.folder / CELL).get("identity")
+    def record(self) -> dict[str, Any]:
+        return self._read(self.folder / CELL)
+
+    @property
+    def results(self) -> dict[str, Any]:
+        return self._read(self.output / RESULTS)
 
     @property
     def final_step(self) -> int | None:
         """None until training has ended."""
-        return self._read(self.folder / CELL).get("final_step")
+        return self.record.get("final_step")
 
     @property
     def is_finished(self) -> bool:
         """With its last checkpoint gone, the base phase has nothing to give the novel one."""
-        return bool(self._read(self.output / RESULTS)) and (self.folder.name != "base" or self.has_last_checkpoint)
+        return bool(self.results) and (self.folder.name != "base" or self.has_last_checkpoint)
 
     @property
     def has_last_checkpoint(self) -> bool:
         return self.final_step in checkpoints_in(self.folder)
 
-    def check_is(self, identity: Mapping[str, Any]) -> None:
+    def check_is(self, own: Mapping[str, Any]) -> None:
         """Refuses another config's folder, and touches nothing. One that failed with nothing saved is free again."""
-        is_free = (self.output / FAILURE).exists() and not checkpoints_in(self.folder)
-        stored = {self.folder: None if is_free else self.identity}
-        stored[self.output] = self._read(self.output / RESULTS).get("identity") or stored.get(self.output)
-        for folder, other in stored.items():
-            keys = [key for key in {**(other or {}), **identity} if other and other.get(key) != identity.get(key)]
-            if other and keys:
-                named = [key for key in keys if key != "the data's contents"] or keys
-                changes = "; ".join(f"{key} was {other.get(key)}, is now {identity.get(key)}" for key in named)
+        is_free = (self.output / FAILURE).exists() and not every_checkpoint_in(self.folder)
+        for folder, other in ((self.folder, {} if is_free else self.record), (self.output, self.results)):
+            if other.get("identity") and (keys := _differences(other, own)):
+                changes = "; ".join(
+                    f"{key} was {other['identity'].get(key)}, is now {own['identity'].get(key)}" for key in keys
+                )
                 raise ExperimentError(
                     f"{folder} holds a run with another config: {changes}. Pass the earlier values to go on with it, "
                     f"give this run another task_name or ckpt_dir and inference.output_dir, or delete {self.folder} "
                     f"and {self.output}"
                 )
-        if self.identity is None and checkpoints_in(self.folder):
+        if "identity" not in self.record and every_checkpoint_in(self.folder):
             raise ExperimentError(
                 f"{self.folder} holds checkpoints of an unknown run: choose another task_name or ckpt_dir"
             )
 
+    def changed_files(self, own: Mapping[str, Any]) -> list[str]:
+        """Those that have changed since this cell, or another of its task's novel phase, was made."""
+        paths = self.output.parents[2].glob(f"run-*/*-shot/shuffle_seed-*/{RESULTS}") if self._is_novel else []
+        records = [self.record if checkpoints_in(self.folder) else {}, *map(self._read, paths)]
+        return sorted({name for record in records for name in differing_files(record, own)})
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system frees the lock when its process ends, however that happens."""
-        self.folder.mkdir(parents=True, exist_ok=True)
         try:
+            self.folder.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.folder / ".lock", timeout=0).acquire()
         except Timeout:
             raise ExperimentError(f"another job is running {self.folder}: wait for it to end, or stop it") from None
+        except OSError as error:
+            raise ExperimentError(
+                f"{self.folder} can't be written: {error.strerror}. Choose another ckpt_dir"
+            ) from None
         with lock:
+            try:
+                self.output.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise ExperimentError(
+                    f"{self.output} can't be made: {error.strerror}. Choose another inference.output_dir"
+                ) from None
             yield
 
-    def claim(self, identity: Mapping[str, Any], hydra_files: Mapping[str, str]) -> None:
+    def claim(self, own: Mapping[str, Any], hydra_files: Mapping[str, str]) -> None:
         if not checkpoints_in(self.folder):
             self._set_aside_the_last_try()
-        self.output.mkdir(parents=True, exist_ok=True)
         (self.output / FAILURE).unlink(missing_ok=True)
-        self.note(identity=identity, output=str(self.output.resolve()))
+        self.note(**{**own, "made_from": self.made_from(own)}, output=str(self.output.resolve()))
         (self.folder / ".hydra").mkdir(exist_ok=True)
         for name, text in hydra_files.items():
             (self.folder / ".hydra" / name).write_text(text, encoding="utf-8")
 
+    def made_from(self, own: Mapping[str, Any]) -> dict[str, str]:
+        """A cell that goes on after a file has changed is made from both versions, and so like no other cell."""
+        before = self.record.get("made_from") or {}
+        versions = {name: [*before.get(name, now).split("+"), now] for name, now in own["made_from"].items()}
+        return {name: "+".join(dict.fromkeys(digests)) for name, digests in versions.items()}
+
     def _set_aside_the_last_try(self) -> None:
         """Its logs would pass for a second run."""
         aside = self.folder / f".unfinished-{time.time_ns()}"
-        for path in (self.folder / name for name in ("logs", "layerstats", CELL)):
+        damaged = [path.parent for path in every_checkpoint_in(self.folder).values()]
+        for path in (*damaged, *(self.folder / name for name in ("logs", "layerstats", CELL))):
             if path.exists():
                 aside.mkdir(exist_ok=True)
                 path.rename(aside / path.name)
 
     def note(self, **fields: Any) -> None:
-        write_record(self.folder / CELL, self._read(self.folder / CELL) | fields)
+        write_record(self.folder / CELL, self.record | fields)
+
+
+def _differences(stored: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    """The built-in data's files may be anywhere, as long as they hold the same examples."""
+    keys = differing_keys(stored, own)
+    if CONTENTS not in keys and own["identity"]["dataset._target_"].startswith("lit_layerstats."):
+        keys = [key for key in keys if key not in ("dataset.path", "dataset.novel_path")]
+    return [key for key in keys if key != CONTENTS] or keys

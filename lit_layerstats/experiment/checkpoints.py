@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -16,7 +17,12 @@ FILE = "model.ckpt"
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, ascending."""
+    """The whole ones by step, ascending. A zip file's index is at its end, so a cut-off file has none."""
+    return {step: path for step, path in every_checkpoint_in(folder).items() if path.is_dir() or is_zipfile(path)}
+
+
+def every_checkpoint_in(folder: Path) -> dict[int, Path]:
+    """By step, ascending, with the damaged ones."""
     found = (
         (re.fullmatch(r"checkpoint-(\d+)", path.parent.name), path) for path in folder.glob(f"checkpoint-*/{FILE}")
     )
@@ -24,10 +30,13 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
 
 
 class Resumable(Callback):
-    """Saves whole checkpoints or none, and seeds each batch anew, so that a resumed run draws the same numbers."""
+    """Saves whole checkpoints or none, and seeds each batch anew, so that a resumed run draws the same numbers.
 
-    def __init__(self, folder: Path, every_n_steps: int, seed: int) -> None:
-        self._folder, self._interval, self._seed = folder, every_n_steps, seed
+    With `ends_light`, the last step's checkpoint, which is never resumed, has no optimizer state.
+    """
+
+    def __init__(self, folder: Path, every_n_steps: int, seed: int, *, ends_light: bool) -> None:
+        self._folder, self._interval, self._seed, self._ends_light = folder, every_n_steps, seed, ends_light
         self._saved_step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -50,7 +59,7 @@ class Resumable(Callback):
     def _save(self, trainer: Trainer) -> None:
         self._saved_step = trainer.global_step
         partial = self._folder / ".checkpoint.partial"
-        trainer.save_checkpoint(partial, weights_only=False)
+        trainer.save_checkpoint(partial, weights_only=self._ends_light and self._saved_step >= trainer.max_steps)
         if trainer.is_global_zero:
             (folder := self._folder / f"checkpoint-{self._saved_step}").mkdir(exist_ok=True)
             os.replace(partial, folder / FILE)

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.loggers import CSVLogger
 
 from lit_layerstats.experiment import building
-from lit_layerstats.experiment.app import quieten_lightning
+from lit_layerstats.experiment.app import quieten_libraries
 from lit_layerstats.experiment.faults import FAULTS, SLOW_FAULTS
 from lit_layerstats.experiment.settings import settings_of
 from lit_layerstats.experiment.trainers import fitting_trainer, testing_trainer
@@ -20,7 +20,7 @@ _WITH_A_FAULT = [
 
 def run_demo(folder: Path, fault: str | None) -> str:
     """Returns the folder of its logs."""
-    quieten_lightning()
+    quieten_libraries()
     with initialize_config_module("lit_layerstats.conf", version_base="1.3"):
         length = f"training.base.max_steps={130 if fault in SLOW_FAULTS else 60}"
         settings = settings_of(compose("config", [*_WITH_A_FAULT, length] if fault else []))

@@ -1,43 +1,34 @@
 """Runs one cell: trains what is left of it, evaluates it and writes its results."""
 
+import os
 import platform
-import re
 from contextlib import nullcontext
-from dataclasses import dataclass
 from importlib.metadata import version
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch import LightningModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_layerstats import __version__
-from lit_layerstats.experiment import building, start, trainers
+from lit_layerstats.experiment import building, provenance, scores, start, trainers, weights
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.cell import Cell, identity_of
-from lit_layerstats.experiment.checkpoints import Resumable, checkpoints_in
+from lit_layerstats.experiment.checkpoints import Resumable, checkpoints_in, every_checkpoint_in
+from lit_layerstats.experiment.data.base import StepData
 from lit_layerstats.experiment.errors import ExperimentError
+from lit_layerstats.experiment.launch import Launch
 from lit_layerstats.experiment.paths import get_output_path
-from lit_layerstats.storage.results import FAILURE, RESULTS, write_record
-
-
-@dataclass(frozen=True)
-class Launch:
-    """How Hydra started the job."""
-
-    overrides: list[str]
-    launcher: str | None
-    """The class of a sweep's launcher; None outside a sweep."""
-    files: dict[str, str]
-    """What Hydra would have written to `.hydra`."""
+from lit_layerstats.experiment.settings import WITHOUT_A_BASE
+from lit_layerstats.storage.results import FAILURE, RESULTS, read_record, real_paths, write_record
 
 
 def check(settings: AttrDict, launch: Launch) -> Path | None:
     """Raises for what is wrong before any data is loaded. Returns the starting checkpoint."""
     trainers.check_trainer(settings, launch.launcher)
     building.check_targets(settings)
+    scores.objectives(settings, launch.directions)
     return start.find_start(settings, launch.overrides)
 
 
@@ -45,38 +36,54 @@ class Job:
     def __init__(self, settings: AttrDict, launch: Launch) -> None:
         self._settings, self._launch, self._cell = settings, launch, Cell(settings)
         self._start = check(settings, launch)
+        made_from = provenance.of_the_code(settings)
         seed_everything(building.training_seed(settings), workers=True, verbose=False)
         self._data = building.build_data(settings)
         start.check_against_base(settings, self._data, self._start)
-        start_fingerprint = start.fingerprint(self._start) if self._start else None
-        self._identity = identity_of(settings, getattr(self._data, "fingerprint", None), start_fingerprint)
+        fingerprints = getattr(self._data, "fingerprint", None), start.identity_of_start(settings, self._start)
+        identity = identity_of(settings, *fingerprints)
+        self.notes: list[str] = start.notes_on(settings)
+        """What the user should know before training."""
+        if isinstance(self._data, StepData):
+            made_from |= self._data.made_from
+            self.notes += self._data.notes
+        if self._start is not None:
+            made_from[os.path.realpath(self._start)] = identity["init"]
+        else:
+            made_from |= provenance.of_the_pretrained_weights(settings)
+        self._own = {"identity": identity, "paths": real_paths(identity), "made_from": made_from}
+        if changed := self._cell.changed_files(self._own):
+            self.notes.append(
+                f"{', '.join(changed)} changed since earlier cells of {settings.task_name} were made. Finished cells "
+                "stay as they are, and aren't pooled with new ones; for a fresh sweep, choose another task_name"
+            )
 
-    def run(self) -> None:
+    def run(self) -> dict[str, Any]:
+        """Returns the results, or on the later ranks nothing."""
         settings, cell, is_first = self._settings, self._cell, trainers.is_first_rank()
         if self._is_done():
-            return
-        model = building.build_model(settings, self._data)
-        _check_is_testable(model, self._data)
-        replaced = getattr(model, "replaced_in_novel_phase", ()) if settings.phase == "novel" else ()
-        start_weights = start.load_weights(model, self._start, replaced) if self._start else {}
+            return cell.results
+        with self._launch.where_it_began():
+            model = building.build_model(settings, self._data)
+            scores.check_is_testable(model, self._data)
+            start_weights = start.put_in(model, settings, self._start)
         trainer = self._trainer() if settings.mode == "train" else None
         if trainer is None:
             self._step_to_evaluate()
         with cell.locked() if is_first else nullcontext():
             if self._is_done():  # Another job may have got here first.
-                return
+                return cell.results
             try:
                 if trainer is not None:
                     self._train(trainer, model)
-                if is_first:
-                    self._evaluate(model, start_weights)
+                return self._evaluate(model, start_weights) if is_first else {}
             except Exception as error:
                 if is_first and trainer is not None:
                     write_record(cell.output / FAILURE, {"error": f"{type(error).__name__}: {error}"})
                 raise
 
     def _is_done(self) -> bool:
-        self._cell.check_is(self._identity)
+        self._cell.check_is(self._own)
         if is_done := self._settings.mode == "train" and self._cell.is_finished:
             print(f"{self._cell.output / RESULTS} is finished; skipped")
         return is_done
@@ -88,15 +95,19 @@ class Job:
             for config in (settings.get("callbacks") or {}).values():
                 if config and config.get("verbose"):
                     config.verbose = False
-        resumable = Resumable(folder, settings.checkpoint_every_n_steps, building.training_seed(settings))
+        seed, is_pretrained = building.training_seed(settings), settings.init in WITHOUT_A_BASE
+        resumable = Resumable(folder, settings.checkpoint_every_n_steps, seed, ends_light=is_pretrained)
         callbacks = [*building.build_callbacks(settings, self._data), resumable]
         return trainers.fitting_trainer(settings, str(folder), building.build_logger(settings, str(folder)), callbacks)
 
     def _train(self, trainer: Trainer, model: LightningModule) -> None:
         cell, is_first = self._cell, trainers.is_first_rank()
-        if is_first:
-            cell.claim(self._identity, self._launch.files)
         saved = checkpoints_in(cell.folder)
+        if is_first:
+            for step, path in every_checkpoint_in(cell.folder).items():
+                if step > max(saved, default=0):
+                    print(f"{path} is cut off or damaged, and is passed over")
+            cell.claim(self._own, self._launch.files)
         if not cell.has_last_checkpoint and max(saved, default=0) < trainer.max_steps:
             if saved:
                 print(f"{cell.folder} resumes from step {max(saved)}")
@@ -124,20 +135,21 @@ class Job:
             raise ExperimentError(f"{cell.folder} has no {wanted}: run it with mode=train{others}")
         return step
 
-    def _evaluate(self, model: LightningModule, start_weights: dict[str, Any]) -> None:
+    def _evaluate(self, model: LightningModule, start_weights: weights.Weights) -> dict[str, Any]:
         settings, step = self._settings, self._step_to_evaluate()
-        start.load_weights(model, checkpoints_in(self._cell.folder)[step])
-        scores = _scores(trainers.testing_trainer(settings), model, self._data)
+        weights.load_weights(model, checkpoints_in(self._cell.folder)[step])
+        measured = scores.evaluate(trainers.testing_trainer(settings), model, self._data)
         novel = settings.dataset.novel_settings if settings.phase == "novel" else {}
         record = {name: settings[name] for name in ("task_name", "phase", "init", "run")}
         record |= {name: novel.get(name) for name in ("k_shot", "shuffle_seed")}
-        record |= {"steps": step, **scores, "shots": getattr(self._data, "shots", None)}
-        record["drift"] = start.drift(model, start_weights) if start_weights else {}
+        record |= {"steps": step, **measured, "shots": getattr(self._data, "shots", None)}
+        record["drift"] = weights.drift(model, start_weights) if start_weights else {}
         record["versions"] = {"lit_layerstats": __version__, "python": platform.python_version()}
         record["versions"] |= {name: version(name) for name in ("torch", "lightning")}
         path = Path(get_output_path(settings, settings.inference.ckpt_steps)) / RESULTS
-        write_record(path, record | {"identity": self._identity})
-        print(f"{path}: {', '.join(f'{name} {value:.4g}' for name, value in scores.items())}")
+        write_record(path, record | self._own | {"made_from": self._cell.made_from(self._own)})
+        print(f"{path}: {', '.join(f'{name} {value:.4g}' for name, value in measured.items())}")
+        return read_record(path)
 
 
 def _resuming(path: Path) -> dict[str, Any]:
@@ -145,29 +157,6 @@ def _resuming(path: Path) -> dict[str, Any]:
     return {"ckpt_path": path} | (
         {"weights_only": False} if "weights_only" in signature(Trainer.fit).parameters else {}
     )
-
-
-def _check_is_testable(model: LightningModule, data: LightningDataModule) -> None:
-    if not isinstance(model, LightningModule):
-        raise ExperimentError(
-            f"model._target_ must make a lightning.pytorch.LightningModule; got {type(model).__name__}"
-        )
-    if not (is_overridden("test_step", model) or is_overridden("validation_step", model)):
-        raise ExperimentError(
-            f"{type(model).__name__} needs a test_step that logs `loss`, so that the cell has a result"
-        )
-    loader = "test_dataloader" if is_overridden("test_step", model) else "val_dataloader"
-    if not (is_overridden(loader, data, LightningDataModule) or is_overridden(loader, model)):
-        raise ExperimentError(f"{type(data).__name__} needs a {loader}, so that the cell has a result")
-
-
-def _scores(trainer: Trainer, model: LightningModule, data: LightningDataModule) -> dict[str, float]:
-    evaluate = trainer.test if is_overridden("test_step", model) else trainer.validate
-    logged = {name: value for part in evaluate(model, datamodule=data, verbose=False) for name, value in part.items()}
-    scores = {re.sub(r"^(test|val)[_/]", "", name): float(value) for name, value in logged.items()}
-    if not scores:
-        raise ExperimentError(f"{type(model).__name__} logged no score: call self.log('loss', ...) in its test_step")
-    return {"accuracy" if name == "acc" else name: value for name, value in scores.items()}
 
 
 def _end_logging(trainer: Trainer) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _ABSENT = object()
+_LONGEST_NAME = 255
 
 
 def get_ckpt_path(config: Any, ckpt_steps: int | None = None, *, create: bool = True) -> str:
@@ -28,7 +29,7 @@ def _folder(config: Any, root_key: str, steps: int | None, create: bool) -> str:
     def part(key: str, default: object = _ABSENT) -> str:
         return _inside(key, _read(config, key, default))
 
-    parts = [os.fspath(_read(config, root_key)), part("task_name"), part("phase")]
+    parts = [os.path.expanduser(_read(config, root_key)), part("task_name"), part("phase")]
     if parts[-1] == "novel":
         k, seed = (part(f"dataset.novel_settings.{name}") for name in ("k_shot", "shuffle_seed"))
         parts += [f"run-{part('run', 'default')}", f"{k}-shot", f"shuffle_seed-{seed}"]
@@ -59,4 +60,6 @@ def _inside(key: str, value: object) -> str:
         or (key != "task_name" and pieces[1:])
     ):
         raise ValueError(f"{key}={text!r} would leave its folder: give a plain name, with no '..' or '/'")
+    if any(len(os.fsencode(piece)) > _LONGEST_NAME for piece in pieces):
+        raise ValueError(f"{key}={text[:30]}... is too long for a folder's name: keep it to {_LONGEST_NAME} bytes")
     return text

@@ -2,6 +2,7 @@
 
 import os
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -10,7 +11,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.errors import ExperimentError
 from lit_layerstats.experiment.paths import get_ckpt_path, get_output_path
-from lit_layerstats.storage.results import SCRATCH_SUFFIX
+from lit_layerstats.storage.results import BASELINES
 
 # Each number's type and least value.
 TRAINING = {
@@ -20,9 +21,16 @@ TRAINING = {
     "lr": (float, 0),
     "weight_decay": (float, 0),
 }
+# The values of `init` that start from a pretrained model's weights or architecture.
+WITHOUT_A_BASE = ("pretrained", "random")
+_REQUIRED = (
+    "task_name phase mode init run ckpt_dir checkpoint_every_n_steps inference.output_dir inference.ckpt_steps model "
+    "dataset._target_ dataset.novel_settings.k_shot dataset.novel_settings.shuffle_seed trainer training.base"
+)
 
 
-def settings_of(config: DictConfig) -> AttrDict:
+def settings_of(config: DictConfig, *, absolute: bool = False) -> AttrDict:
+    """With `absolute`, the app's own paths hold wherever the job goes on to work."""
     try:
         plain = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
         settings = AttrDict(OmegaConf.to_container(plain, resolve=True, throw_on_missing=True))
@@ -30,29 +38,72 @@ def settings_of(config: DictConfig) -> AttrDict:
         raise ExperimentError(f"{error.full_key} has no value: pass {error.full_key}=...") from None
     except OmegaConfBaseException as error:
         raise ExperimentError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    _check_nothing_is_absent(settings)
     _choice("phase", settings.phase, list(settings.training))
     _choice("mode", settings.mode, ["train", "infer"])
     for name, (kind, least) in TRAINING.items():
-        _number(f"training.{settings.phase}.{name}", settings.training[settings.phase].get(name), kind, least)
-    _number("checkpoint_every_n_steps", settings.checkpoint_every_n_steps, int, 1)
-    _number("k_shot", settings.dataset.novel_settings.k_shot, int, 1)
-    _number("shuffle_seed", settings.dataset.novel_settings.shuffle_seed, int, 0)
+        check_number(f"training.{settings.phase}.{name}", settings.training[settings.phase].get(name), kind, least)
+    check_number("checkpoint_every_n_steps", settings.checkpoint_every_n_steps, int, 1)
+    check_number("k_shot", settings.dataset.novel_settings.k_shot, int, 1)
+    check_number("shuffle_seed", settings.dataset.novel_settings.shuffle_seed, int, 0)
     if settings.inference.ckpt_steps is not None:
-        _number("inference.ckpt_steps", settings.inference.ckpt_steps, int, 0)
+        check_number("inference.ckpt_steps", settings.inference.ckpt_steps, int, 0)
         if settings.mode != "infer":
             raise ExperimentError("inference.ckpt_steps picks the checkpoint for mode=infer: pass that too, or drop it")
-    settings.init, settings.ckpt_dir = str(settings.init), str(settings.ckpt_dir)
-    settings.inference.output_dir = str(settings.inference.output_dir)
-    for root in (settings.ckpt_dir, settings.inference.output_dir):
-        if os.path.isfile(root):
-            raise ExperimentError(f"{root} is a file: ckpt_dir and inference.output_dir must be folders")
-    if settings.phase == "novel" and settings.init == "scratch":
-        settings.task_name = str(settings.task_name).removesuffix(SCRATCH_SUFFIX) + SCRATCH_SUFFIX
+    _settle_paths(settings, absolute)
+    if settings.phase == "novel" and settings.init in BASELINES:
+        settings.task_name = str(settings.task_name).removesuffix(f"-{settings.init}") + f"-{settings.init}"
     try:
-        get_ckpt_path(settings, create=False), get_output_path(settings, create=False)
+        folders = get_ckpt_path(settings, create=False), get_output_path(settings, create=False)
     except ValueError as error:
         raise ExperimentError(str(error)) from None
+    for folder in folders:
+        _check_can_be_made(folder)
     return settings
+
+
+def _check_nothing_is_absent(settings: AttrDict) -> None:
+    for key in _REQUIRED.split():
+        value: Any = settings
+        for name in key.split("."):
+            if not isinstance(value, dict) or name not in value:
+                raise ExperimentError(f"the config has no {key}, which the app needs: put it back, or set it")
+            value = value[name]
+
+
+def _settle_paths(settings: AttrDict, absolute: bool) -> None:
+    def settled(path: object) -> str:
+        expanded = os.path.expanduser(str(path))
+        return os.path.abspath(expanded) if absolute else expanded
+
+    settings.init = str(settings.init)
+    if settings.init in WITHOUT_A_BASE and _names_a_checkpoint(settings):
+        settings.init = f"./{settings.init}"
+    if absolute and settings.init not in ("base", "scratch", *WITHOUT_A_BASE):
+        settings.init = settled(settings.init)
+    settings.ckpt_dir, settings.inference.output_dir = (
+        settled(settings.ckpt_dir),
+        settled(settings.inference.output_dir),
+    )
+    settings.token_cache = settled(settings.get("token_cache") or os.path.join(settings.ckpt_dir, ".tokens"))
+
+
+def _names_a_checkpoint(settings: AttrDict) -> bool:
+    """`init` takes any path, so a checkpoint that is called "pretrained" is meant, unless it is the model's own."""
+    path, name = Path(settings.init), str(settings.model.get("name"))
+    if settings.dataset["_target_"].endswith("LabelledData") or os.path.abspath(name) == os.path.abspath(path):
+        return False
+    patterns = ("checkpoint-*", "*.ckpt", "*.safetensors", "*.pt", "*.pth", "*.bin")
+    return path.is_file() or any(any(path.glob(pattern)) for pattern in patterns)
+
+
+def _check_can_be_made(folder: str) -> None:
+    path = Path(folder).absolute()
+    nearest = next(own for own in (path, *path.parents) if os.path.lexists(own))
+    if not nearest.is_dir():
+        raise ExperimentError(
+            f"{nearest} is no folder, so {folder} can't be made: choose another ckpt_dir or inference.output_dir"
+        )
 
 
 def _choice(key: str, value: object, choices: list[str]) -> None:
@@ -60,7 +111,7 @@ def _choice(key: str, value: object, choices: list[str]) -> None:
         raise ExperimentError(f"{key}={value} is unknown; it can be {' or '.join(choices)}")
 
 
-def _number(key: str, value: Any, kind: type, least: int) -> None:
+def check_number(key: str, value: Any, kind: type, least: int) -> None:
     if type(value) not in (int, kind) or not least <= value < float("inf"):
         raise ExperimentError(f"{key} must be a {'whole ' * (kind is int)}number, {least} or more; got {value!r}")
 

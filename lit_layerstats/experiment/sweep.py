@@ -1,71 +1,179 @@
 """Looks at a whole sweep before its first cell runs."""
 
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from hydra import compose
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from lit_layerstats.experiment.app import current_launch
+from lit_layerstats.experiment import building, trainers
+from lit_layerstats.experiment.app import quieten_libraries
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.cell import identity_of
 from lit_layerstats.experiment.errors import ExperimentError
 from lit_layerstats.experiment.job import check
-from lit_layerstats.experiment.paths import get_output_path
-from lit_layerstats.experiment.settings import settings_of
+from lit_layerstats.experiment.launch import as_typed, current_launch
+from lit_layerstats.experiment.paths import get_ckpt_path, get_output_path
+from lit_layerstats.experiment.settings import WITHOUT_A_BASE, settings_of
+
+Choice = dict[str, str]
+"""A value for each key of the command."""
+
+
+@dataclass(frozen=True)
+class _Planned:
+    choice: Choice
+    settings: AttrDict
+    groups: frozenset[str]
+    is_foreseen: bool
+    """False if its folder's name depends on the clock or on the id that a cluster will give it."""
 
 
 class PlanSweep(Callback):
-    """Stops a sweep that has a typo in any cell, and makes each cell's output folder, so that it can be missed."""
+    """Stops a sweep that has a mistake in any cell, and makes each cell's output folder, so that it can be missed."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        if not config.hydra.sweeper["_target_"].endswith("BasicSweeper"):
-            return
-        fixed = [override for override in config.hydra.overrides.hydra if "hydra.mode" not in override]
-        swept = [f"{key}={values}" for key, values in (config.hydra.sweeper.params or {}).items()]
-        cells: list[AttrDict] = []
+        quieten_libraries()
+        sweeper = config.hydra.sweeper["_target_"]
         try:
-            for overrides in _cells([*swept, *config.hydra.overrides.task]):
-                cell = compose(
-                    kwargs["config_name"], [*fixed, "hydra.mode=MULTIRUN", *overrides], return_hydra_config=True
-                )
-                HydraConfig.instance().set_config(cell)
-                launch, settings = current_launch(cell), settings_of(cell)
-                # A sweep over both phases makes its own base checkpoint.
-                is_promised = any(c.phase == "base" and c.task_name == settings.task_name for c in cells)
-                check(settings | {"init": "scratch"} if is_promised else settings, launch)
-                cells.append(settings)
-            _check_folders_are_distinct(cells)
-        except ExperimentError as error:
-            raise SystemExit(f"Error: {' '.join(str(error).split())}") from None  # Hydra ignores any other exception.
-        except HydraException:
-            return  # The sweeper is about to raise it.
+            _expand_tilde(config)
+            if sweeper.endswith("BasicSweeper"):
+                for cell in _checked(config, _grid(_values(config, is_tuning=False))):
+                    get_output_path(cell.settings, create=cell.settings.mode == "train" and cell.is_foreseen)
+            elif sweeper.endswith("OptunaSweeper"):
+                _checked(config, _one_at_a_time(_values(config, is_tuning=True)))
+        except (ExperimentError, HydraException, OmegaConfBaseException) as error:
+            raise SystemExit(error) from None  # Hydra ignores any other exception.
         finally:
             HydraConfig.instance().cfg = None
-        for settings in cells:
-            get_output_path(settings, create=settings.mode == "train")
 
 
-def _check_folders_are_distinct(cells: list[AttrDict]) -> None:
-    identities: dict[str, dict[str, Any]] = {}
-    for settings in cells:
-        folder, own = get_output_path(settings, create=False), identity_of(settings, None, settings.init)
-        first = identities.setdefault(folder, own)
-        for key in (key for key in own if own[key] != first.get(key)):
-            raise ExperimentError(
-                f"cells with different {key} would share {folder}: give each its own task, as in "
-                f"'task_name=try-${{{key}}}'"
-            )
+def _expand_tilde(config: DictConfig) -> None:
+    """Hydra's folder for the sweep is under `ckpt_dir`, and each job works it out again from the overrides."""
+    if (folder := str(config.hydra.sweep.dir)).startswith("~"):
+        config.hydra.sweep.dir = os.path.expanduser(folder)
+        config.hydra.overrides.hydra.append(f"hydra.sweep.dir='{config.hydra.sweep.dir}'")
 
 
-def _cells(arguments: list[str]) -> list[list[str]]:
-    choices = {}
-    for override in OverridesParser.create().parse_overrides(arguments):
-        key = override.get_key_element()
-        is_swept = override.is_sweep_override()
-        choices[key] = [f"{key}={v}" for v in override.sweep_string_iterator()] if is_swept else [override.input_line]
-    return [list(map(str, overrides)) for overrides in product(*choices.values())]
+def _values(config: DictConfig, *, is_tuning: bool) -> dict[str, list[str]]:
+    swept = [f"{key}={values}" for key, values in (config.hydra.sweeper.params or {}).items()]
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    overrides = parser.parse_overrides([*swept, *as_typed(config.hydra.overrides.task)])
+    return {override.get_key_element(): _values_of(override, is_tuning) for override in overrides}
+
+
+def _values_of(override: Override, is_tuning: bool) -> list[str]:
+    """Of the numbers that Optuna may draw, the two ends."""
+    value: Any = override.value()
+    if override.is_interval_sweep():
+        if not is_tuning:
+            raise ExperimentError(f"{override.input_line} needs hydra/sweeper=optuna: pass that, or list the values")
+        return [str(value.start), str(value.end)]
+    if not override.is_sweep_override():
+        return [override.get_value_element_as_str()]
+    if not (values := list(override.sweep_string_iterator())):
+        raise ExperimentError(f"{override.input_line} has no values")
+    return (
+        [str(value.start), str(value.stop)] if is_tuning and override.is_range_sweep() and not value.shuffle else values
+    )
+
+
+def _grid(values: dict[str, list[str]]) -> list[Choice]:
+    return [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
+
+
+def _one_at_a_time(values: dict[str, list[str]]) -> list[Choice]:
+    first = {key: own[0] for key, own in values.items()}
+    return [first, *(first | {key: value} for key, own in values.items() for value in own[1:])]
+
+
+def _checked(config: DictConfig, choices: list[Choice]) -> list[_Planned]:
+    cells: list[_Planned] = []
+    for number, choice in enumerate(choices):
+        composed = _composed(config, choice, number)
+        launch, settings = current_launch(composed), settings_of(composed)
+        # A sweep over both phases makes its own base checkpoint.
+        bases = (cell.settings for cell in cells if cell.settings.phase == "base")
+        wanted = get_ckpt_path(settings | {"phase": "base"}, create=False) if settings.init == "base" else settings.init
+        is_promised = any(os.path.abspath(wanted) == os.path.abspath(get_ckpt_path(b, create=False)) for b in bases)
+        check(settings | {"init": "scratch"} if is_promised else settings, launch)
+        text = OmegaConf.to_yaml(OmegaConf.masked_copy(composed, ["task_name", "run", "inference"]))
+        groups = frozenset(composed.hydra.runtime.choices)
+        cells.append(_Planned(choice, settings, groups, not re.search(r"\$\{now:|job\.id", text)))
+    _check_folders_are_distinct(cells)
+    _rehearse([cell.settings for cell in cells], is_here=config.hydra.launcher["_target_"].endswith("BasicLauncher"))
+    return cells
+
+
+def _composed(config: DictConfig, choice: Choice, number: int) -> DictConfig:
+    """The config as the job will have it."""
+    overrides = [f"{key}={value}" for key, value in choice.items()]
+    composed = GlobalHydra.instance().config_loader().load_sweep_config(config, overrides)
+    hydra = composed.hydra
+    hydra.job.num = hydra.job.id = number
+    HydraConfig.instance().set_config(composed)
+    OmegaConf.set_readonly(hydra, False)
+    hydra.runtime.output_dir = os.path.abspath(os.path.join(str(hydra.sweep.dir), str(hydra.sweep.subdir)))
+    HydraConfig.instance().set_config(composed)
+    return composed
+
+
+def _check_folders_are_distinct(cells: list[_Planned]) -> None:
+    firsts: dict[str, _Planned] = {}
+    clashes: dict[str, _Planned] = {}
+    for cell in cells:
+        first = firsts.setdefault(get_output_path(cell.settings, create=False), cell)
+        if _identity(cell.settings) != _identity(first.settings):
+            clashes |= {key.lstrip("+"): cell for key, value in cell.choice.items() if value != first.choice[key]}
+    if clashes:
+        cell = next(iter(clashes.values()))
+        parts = [f"${{hydra:runtime.choices.{key}}}" if key in cell.groups else f"${{{key}}}" for key in clashes]
+        advice = f"'task_name=try-{'-'.join(parts)}'"
+        if (
+            cell.settings.phase == "novel"
+            and cell.settings.init == "base"
+            and all(key.startswith(("training.novel", "trainer")) for key in clashes)
+        ):
+            advice += f" init={get_ckpt_path(cell.settings | {'phase': 'base'}, create=False)}"
+        raise ExperimentError(
+            f"cells with different {' and '.join(clashes)} would share {get_output_path(cell.settings, create=False)}: "
+            f"give each its own task, as in {advice}"
+        )
+
+
+def _identity(settings: AttrDict) -> dict[str, Any]:
+    starts_as_made = settings.phase != "novel" and settings.init in ("base", "scratch", "pretrained")
+    return identity_of(settings, None, None if starts_as_made else settings.init)
+
+
+def _rehearse(cells: list[AttrDict], *, is_here: bool) -> None:
+    """Makes the built-in data of the later cells, and where they will run on this machine their Trainers and models."""
+    if is_here:
+        for settings in {repr(cell.trainer): cell for cell in cells[1:]}.values():
+            trainers.fitting_trainer(settings, ".", False, [])
+    for settings in _most_demanding(cells):
+        data = building.build_data(settings)
+        if is_here and settings.model["_target_"].startswith("lit_layerstats."):
+            building.build_model(settings, data)
+
+
+def _most_demanding(cells: list[AttrDict]) -> Iterator[AttrDict]:
+    """Of the cells with the same classes and model, the one with the most shots. The first cell checks itself."""
+    chosen: dict[str, AttrDict] = {}
+    for cell in sorted(cells, key=lambda cell: -cell.dataset.novel_settings.k_shot):
+        if cell.dataset["_target_"].startswith("lit_layerstats."):
+            novel = cell.dataset.novel_settings
+            drawn = (novel.n_way, novel.shuffle_seed) if cell.phase == "novel" and novel.get("n_way") else None
+            dataset = cell.dataset | {"novel_settings": drawn}
+            chosen.setdefault(repr((cell.phase, cell.init in WITHOUT_A_BASE, dataset, cell.model)), cell)
+    return (cell for cell in chosen.values() if cell is not cells[0])

@@ -8,10 +8,12 @@ import torch
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.strategies import DDPStrategy
 
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.errors import ExperimentError
+from lit_layerstats.experiment.progress import StepBar
 from lit_layerstats.experiment.settings import did_you_mean
 
 _SET_BY_THE_APP = {
@@ -56,6 +58,8 @@ def check_trainer(settings: AttrDict, launcher: str | None) -> None:
 def fitting_trainer(settings: AttrDict, folder: str, logger: Any, callbacks: list[Any]) -> Trainer:
     options = settings.trainer.to_dict() | {"max_steps": settings.training[settings.phase].max_steps, "max_epochs": -1}
     options |= {"default_root_dir": folder, "logger": logger, "callbacks": callbacks, "enable_checkpointing": False}
+    if options.get("enable_progress_bar", True) and not any(isinstance(own, ProgressBar) for own in callbacks):
+        options["callbacks"] = [*callbacks, StepBar()]
     if outside_world_size() > 1:
         return _trainer(options)
     options["plugins"] = [LightningEnvironment()]

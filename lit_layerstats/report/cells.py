@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lit_layerstats.storage.results import CELL, FAILURE, RESULTS, SCRATCH_SUFFIX, DamagedRecordError, read_record
+from lit_layerstats.storage.results import BASELINES, CELL, FAILURE, RESULTS, DamagedRecordError, read_record
 
 _NOVEL = re.compile(r"(.*)/novel/run-([^/]+)/(\d+)-shot/shuffle_seed-([^/]+)")
 
@@ -25,6 +25,12 @@ class CellResult:
     @property
     def name(self) -> str:
         return f"{self.task}/novel/run-{self.run}/{self.k}-shot/shuffle_seed-{self.seed}"
+
+    def baseline_of(self, task: str) -> str | None:
+        """Its `init`, if it is a baseline of that task. A task may be named "...-random" for other reasons."""
+        init = self.task.removeprefix(f"{task}-")
+        is_baseline = init != self.task and init in BASELINES and (init == "scratch" or self.record.get("init") == init)
+        return init if is_baseline else None
 
     def score(self, metric: str) -> float | None:
         value = self.record.get(metric)
@@ -73,7 +79,7 @@ def _with_gaps(cells: list[CellResult]) -> list[CellResult]:
     for task in {cell.task for cell in cells}:
         own = [cell for cell in cells if cell.task == task]
         ks = {cell.k for cell in own}
-        twins = [cell for cell in cells if cell.task == task + SCRATCH_SUFFIX and cell.run in {c.run for c in own}]
+        twins = [cell for cell in cells if cell.baseline_of(task) and cell.run in {c.run for c in own}]
         for run, seed in {(cell.run, cell.seed) for cell in own + twins}:
             for k in ks:
                 gap = CellResult(task, run, k, seed, trouble="missing")

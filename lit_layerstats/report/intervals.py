@@ -17,13 +17,16 @@ class Estimate:
     """With n - 1; None for one value."""
     margin: float | None
     """Half the width of Student's 95% interval."""
+    interval: tuple[float, float] | None
+    """That interval, less what lies outside the values that are possible."""
 
 
-def estimate(values: Sequence[float]) -> Estimate:
+def estimate(values: Sequence[float], possible: tuple[float, float] = (-math.inf, math.inf)) -> Estimate:
     if len(values) == 1:
-        return Estimate(1, values[0], None, None)
-    std = statistics.stdev(values)
-    return Estimate(len(values), statistics.fmean(values), std, _t_quantile(len(values) - 1) * std / len(values) ** 0.5)
+        return Estimate(1, values[0], None, None, None)
+    mean, std = statistics.fmean(values), statistics.stdev(values)
+    margin = _t_quantile(len(values) - 1) * std / len(values) ** 0.5
+    return Estimate(len(values), mean, std, margin, (max(mean - margin, possible[0]), min(mean + margin, possible[1])))
 
 
 @cache

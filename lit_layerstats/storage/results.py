@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from lit_layerstats.storage.folder import Folder
 
 FORMAT = 1
 RESULTS, FAILURE, CELL = "results.json", "failure.json", "cell.json"
-SCRATCH_SUFFIX = "-scratch"
+# The values of `init` whose novel cells go to the task "{task_name}-{init}", to be compared with the task's own.
+BASELINES = ("scratch", "random")
+CONTENTS = "the data's contents"
 
 
 class DamagedRecordError(ValueError):
@@ -35,6 +38,27 @@ def read_record(path: Path) -> dict[str, Any]:
             "upgrade lit-layerstats to open it"
         )
     return record
+
+
+def real_paths(identity: Mapping[str, Any]) -> dict[str, str]:
+    """Where those of its values lead that are the paths of something."""
+    given = {key: os.path.expanduser(value) for key, value in identity.items() if isinstance(value, str)}
+    return {key: os.path.realpath(path) for key, path in given.items() if os.path.exists(path)}
+
+
+def differing_keys(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    """The keys in which two records' identities differ. Two ways of writing one path are no difference."""
+    first, second = one["identity"], other["identity"]
+    if not (keys := [key for key in {**first, **second} if first.get(key) != second.get(key)]):
+        return []
+    paths, others = (record.get("paths") or real_paths(record["identity"]) for record in (one, other))
+    return [key for key in keys if key not in paths or paths[key] != others.get(key)]
+
+
+def differing_files(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    """The files that both records were made from, and that changed in between."""
+    first, second = one.get("made_from") or {}, other.get("made_from") or {}
+    return [name for name, digest in first.items() if second.get(name, digest) != digest]
 
 
 def _strict(value: Any) -> Any:

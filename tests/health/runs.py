@@ -10,8 +10,8 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
-from lit_layerstats.experiment.data.documents import read_documents
 from tests.models import monitor, trainer
+from tests.prose import paragraphs
 
 
 @cache
@@ -22,7 +22,7 @@ def digits():
 
 @cache
 def text():
-    ids = torch.tensor(list("\n".join(read_documents(None, "lines")).encode("ascii", "ignore")))
+    ids = torch.tensor(list("\n".join(paragraphs()).encode("ascii", "ignore")))
     rows = ids[: len(ids) // 33 * 33].view(-1, 33)
     return TensorDataset(rows[:, :-1], rows[:, 1:])
 

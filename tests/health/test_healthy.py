@@ -10,9 +10,9 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.data import TensorDataset
 
-from lit_layerstats.experiment.data.documents import read_documents
 from tests.health.recipes import RECIPES
 from tests.health.runs import Run, Stack, TransformerBlock, adam, conv, digits, findings, mlp, text, transformer
+from tests.prose import paragraphs
 
 STEPS = 300
 
@@ -91,7 +91,7 @@ def distilgpt2():
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    ids = torch.tensor(tokenizer("\n".join(read_documents(None, "lines")[:400]), verbose=False).input_ids)
+    ids = torch.tensor(tokenizer("\n".join(paragraphs()[:400]), verbose=False).input_ids)
     rows = ids[: len(ids) // 33 * 33].view(-1, 33)
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
     return model, lambda: TensorDataset(rows[:, :-1], rows[:, 1:])

@@ -5,9 +5,9 @@ import torch
 import transformers
 from torch.utils.data import DataLoader
 
-from lit_layerstats.experiment.data.documents import read_documents
 from tests.loops.runs import LOOPS, Recipe, train
 from tests.models import ALL_SOURCES, assert_same_steps
+from tests.prose import paragraphs
 
 NAME = "distilbert/distilgpt2"
 OPTIONS = {"sources": ALL_SOURCES, "stats": "all", "every_n_train_steps": 2, "update_memory_mb": None, "verbose": False}
@@ -26,7 +26,7 @@ class FineTuning(Recipe):
 
     def data(self):
         tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
-        lines = [line for text in read_documents(None, "lines") for line in text.splitlines() if len(line) > 30][:8]
+        lines = [line for text in paragraphs() for line in text.splitlines() if len(line) > 30][:8]
         rows = tokenizer(lines, padding=True, return_tensors="pt")
         rows["labels"] = rows["input_ids"].masked_fill(rows["attention_mask"] == 0, -100)
         assert not rows["attention_mask"].all()

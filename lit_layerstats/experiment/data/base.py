@@ -1,8 +1,7 @@
-"""Data that is held in memory, and whose batches depend on the step alone."""
+"""Data whose batches depend on the step alone."""
 
-import hashlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
@@ -15,33 +14,51 @@ from lit_layerstats.experiment.shots import stable_number
 Columns = dict[str, Tensor]
 
 
-class InMemoryData(LightningDataModule):
-    def __init__(self, train: Columns, test: Columns, *, batch_size: int, seed: int) -> None:
-        super().__init__()
-        self.train, self.test, self.batch_size, self.seed = train, test, batch_size, seed
-
+class Rows(Protocol):
     @property
-    def fingerprint(self) -> str:
-        """Changes with the contents of the files."""
-        digest = hashlib.sha256()
-        for tensor in (*self.train.values(), *self.test.values()):
-            digest.update(tensor.contiguous().numpy().data)
-        return digest.hexdigest()[:16]
+    def count(self) -> int: ...
+
+    def take(self, indices: Sequence[int]) -> Columns:
+        """The batch of these rows."""
+
+
+class TensorRows(Columns):
+    @property
+    def count(self) -> int:
+        return len(next(iter(self.values())))
+
+    def take(self, indices: Sequence[int]) -> Columns:
+        return {key: column[list(indices)] for key, column in self.items()}
+
+
+class StepData(LightningDataModule):
+    train: Rows
+    test: Rows
+    fingerprint: str
+    """Changes with the examples that this cell trains and tests on."""
+
+    def __init__(self, *, batch_size: int, seed: int) -> None:
+        super().__init__()
+        self.batch_size, self.seed = batch_size, seed
+        self.shots: Sequence[int | str] | None = None
+        self.notes: list[str] = []
+        """What the user should know of the data before training."""
+        self.made_from: Mapping[str, str] = {}
+        """By path, a digest of all that a file or tree holds, which is the same for every k and seed."""
 
     def train_dataloader(self) -> "_Steps":
         assert self.trainer is not None
         return _Steps(self, self.trainer)
 
     def test_dataloader(self) -> DataLoader[Columns]:
-        places = torch.arange(_length(self.test)).split(self.batch_size)
-        batches: Any = [{key: column[chosen] for key, column in self.test.items()} for chosen in places]
-        return DataLoader(batches, batch_size=None)
+        places: Any = range(self.test.count)
+        return DataLoader(places, self.batch_size, collate_fn=self.test.take)
 
 
 class _Steps:
     """The whole run as one epoch, so that a resume, on any number of ranks, sees the batches that were to come."""
 
-    def __init__(self, data: InMemoryData, trainer: Trainer) -> None:
+    def __init__(self, data: StepData, trainer: Trainer) -> None:
         self._data, self._trainer = data, trainer
         if data.batch_size % trainer.world_size:
             raise ExperimentError(f"batch_size={data.batch_size} can't be split evenly over {trainer.world_size} ranks")
@@ -50,7 +67,7 @@ class _Steps:
         return self._trainer.max_steps * self._trainer.accumulate_grad_batches
 
     def __iter__(self) -> Iterator[Columns]:
-        data, trainer, count = self._data, self._trainer, _length(self._data.train)
+        data, trainer, count = self._data, self._trainer, self._data.train.count
         epoch, order = -1, torch.empty(0)
         for index in range(trainer.global_step * trainer.accumulate_grad_batches, len(self)):
             chosen = []
@@ -58,9 +75,9 @@ class _Steps:
                 if place // count != epoch:
                     epoch = place // count
                     generator = torch.Generator().manual_seed(stable_number(data.seed, epoch) % 2**32)
-                    order = torch.randperm(count, generator=generator)
+                    order = torch.randperm(count, generator=generator, dtype=torch.int32)
                 chosen.append(int(order[place % count]))
-            yield {key: column[chosen[trainer.global_rank :: trainer.world_size]] for key, column in data.train.items()}
+            yield data.train.take(chosen[trainer.global_rank :: trainer.world_size])
 
     # Lightning warns of resuming a loader that lacks these two.
     def state_dict(self) -> dict[str, Any]:
@@ -68,7 +85,3 @@ class _Steps:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The step says where to go on."""
-
-
-def _length(columns: Columns) -> int:
-    return len(next(iter(columns.values())))

@@ -1,28 +1,29 @@
-"""Labelled images, split into what a phase trains on and what it is tested on."""
+"""Labelled images, which are held in memory."""
 
-from collections import Counter
+import hashlib
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lit_layerstats.experiment.data.base import Columns, InMemoryData
-from lit_layerstats.experiment.errors import ExperimentError
-from lit_layerstats.experiment.shots import sample_k_shot
+from lit_layerstats.experiment.data.base import StepData, TensorRows
+from lit_layerstats.experiment.data.splitting import members_of, screen, split, untested
 
 
-class ClassData(InMemoryData):
-    """Of each class, every fifth image of the base phase is for testing, and every second one of the novel phase.
-
-    So a class's test images are the same for every k and seed, and are never shots.
+class ClassData(StepData):
+    """Two images are the same if the model is given the same pixels. The novel phase drops repeats before it splits.
 
     Args:
         images: [count, channels, size, size].
         classes: Each image's class.
-        names: Each image's name, for the list of shots.
+        names: Each image's name, for the list of shots. Images past its end were made from the named ones.
         novel: `k_shot` and `shuffle_seed`, or None in the base phase.
     """
+
+    train: TensorRows
+    test: TensorRows
 
     def __init__(
         self,
@@ -34,30 +35,21 @@ class ClassData(InMemoryData):
         batch_size: int,
         seed: int,
     ) -> None:
-        seen: Counter[Hashable] = Counter()
-        train: list[int] = []
-        test: list[int] = []
-        for index, name in enumerate(classes):
-            (test if seen[name] % (2 if novel else 5) == 1 else train).append(index)
-            seen[name] += 1
-        if len(seen) < 2 or not test:
-            raise ExperimentError(
-                f"this phase has {len(seen)} classes and {len(classes)} images; it needs two classes or more, and two "
-                "images or more of one. Check dataset.held_out"
-            )
-        self.shots: list[int | str] | None = None
-        if novel:
-            try:
-                chosen = sample_k_shot([classes[index] for index in train], novel["k_shot"], novel["shuffle_seed"])
-            except ValueError as error:
-                raise ExperimentError(f"{error}, since half of its images are kept for testing: lower k_shot") from None
-            train = [train[place] for place in chosen]
-            self.shots = [names[index] for index in train]
-        numbers = {name: number for number, name in enumerate(seen)}
-        labels = torch.tensor([numbers[name] for name in classes])
-
-        def columns(indices: list[int]) -> Columns:
-            return {"images": images[indices], "labels": labels[indices]}
-
-        super().__init__(columns(train), columns(test), batch_size=batch_size, seed=seed)
-        self.model_arguments = {"num_classes": len(seen), "channels": images.shape[1], "image_size": images.shape[2]}
+        super().__init__(batch_size=batch_size, seed=seed)
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(classes))}
+        labels = np.array([numbers[name] for name in classes], np.int64)
+        digests = b"".join(hashlib.sha256(image.numpy().tobytes()).digest() for image in images[: len(names)])
+        screening = screen(digests, labels[: len(names)])
+        members = members_of(labels, screening.kept if novel else np.arange(len(labels)), list(numbers))
+        self.notes += screening.notes(lambda index: str(names[index]), is_applied=bool(novel)) + untested(members)
+        train, test = split(members, novel, self.notes)
+        self.shots = [names[index] for index in train] if novel else None
+        self.train, self.test = (
+            TensorRows(images=images[torch.from_numpy(part)], labels=torch.from_numpy(labels[part]))
+            for part in (train, test)
+        )
+        digest = hashlib.sha256()
+        for tensor in (*self.train.values(), *self.test.values()):
+            digest.update(tensor.contiguous().numpy().data)
+        self.fingerprint = digest.hexdigest()[:16]
+        self.model_arguments = {"num_classes": len(numbers), "channels": images.shape[1], "image_size": images.shape[2]}

@@ -17,12 +17,21 @@ class DigitsData(ClassData):
     split_keys = ("held_out",)
 
     def __init__(
-        self, held_out: Sequence[int], *, phase: str, novel_settings: Mapping[str, Any], batch_size: int, seed: int
+        self,
+        held_out: Sequence[int],
+        *,
+        phase: str,
+        novel_settings: Mapping[str, Any],
+        batch_size: int,
+        seed: int,
+        every_class_is_novel: bool = False,
     ) -> None:
         if not isinstance(held_out, Sequence) or any(digit not in range(10) for digit in held_out):
             raise ExperimentError(f"dataset.held_out must be a list of digits, such as [7,8,9]; got {held_out!r}")
         digits = require("sklearn.datasets", extra="examples", purpose="dataset=digits").load_digits()
-        chosen = np.flatnonzero(np.isin(digits.target, held_out) == (phase == "novel"))
+        chosen = np.flatnonzero((np.isin(digits.target, held_out) | every_class_is_novel) == (phase == "novel"))
+        if not len(chosen):
+            raise ExperimentError(f"dataset.held_out={held_out} leaves the {phase} phase no class")
         images = torch.tensor(digits.images[chosen] / 16, dtype=torch.float32)[:, None]
         novel = novel_settings if phase == "novel" else None
         super().__init__(

@@ -1,5 +1,6 @@
 """Finds and reads the images of a tree with a folder for each class."""
 
+import io
 import os
 import unicodedata
 from pathlib import Path
@@ -38,19 +39,27 @@ def _is_shown(name: str) -> bool:
     return not name.startswith((".", "__MACOSX"))
 
 
-def read_image(path: Path, size: int, *, colour: bool, crop: bool) -> Tensor:
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ExperimentError(f"{path} can't be read ({error.strerror}): replace or remove it") from None
+
+
+def read_image(path: Path, data: bytes, size: int, *, colour: bool, crop: bool) -> Tensor:
     """[channels, size, size], from 0 to 1."""
     pil, ops = (
         require(f"PIL.{name}", extra="examples", purpose="dataset=image_folder") for name in ("Image", "ImageOps")
     )
     try:
-        with pil.open(path) as file:
+        with pil.open(io.BytesIO(data)) as file:
             image = ops.exif_transpose(file)
             if image.mode.startswith("I"):  # Converting 16 bits to 8 would clip them.
                 image = pil.fromarray((np.asarray(image) / 257).astype(np.uint8))
             image = pil.alpha_composite(pil.new("RGBA", image.size, "white"), image.convert("RGBA"))
     except (OSError, ValueError, SyntaxError) as error:
-        raise ExperimentError(f"{path} can't be read as an image ({error}): replace or remove it") from None
+        reason = "its format is unknown" if isinstance(error, pil.UnidentifiedImageError) else error
+        raise ExperimentError(f"{path} can't be read as an image ({reason}): replace or remove it") from None
     pixels = np.atleast_3d(np.asarray(image.convert("RGB" if colour else "L")))
     if crop:
         pixels = _cropped(pixels)

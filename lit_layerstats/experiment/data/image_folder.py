@@ -1,18 +1,24 @@
 """Any tree of images with a folder for each class."""
 
+import hashlib
 import os
-from collections.abc import Hashable, Mapping, Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lit_layerstats.experiment.data.classes import ClassData
-from lit_layerstats.experiment.data.image_files import find_classes, read_image
+from lit_layerstats.experiment.data.image_classes import Classes, base_and_novel, in_both, merged
+from lit_layerstats.experiment.data.image_files import find_classes, read_bytes, read_image
+from lit_layerstats.experiment.data.notes import counted, some_of
+from lit_layerstats.experiment.data.splitting import check_n_way
 from lit_layerstats.experiment.errors import ExperimentError
 from lit_layerstats.experiment.shots import shuffled
-
-Classes = dict[str, list[Path]]
 
 
 class ImageFolderData(ClassData):
@@ -34,60 +40,78 @@ class ImageFolderData(ClassData):
         novel_settings: Mapping[str, Any],
         batch_size: int,
         seed: int,
+        every_class_is_novel: bool = False,
     ) -> None:
         if size < 2:
             raise ExperimentError(f"dataset.size must be 2 or more; got {size}")
-        classes, others = _split(find_classes(path), held_out)
-        if phase == "novel":
-            classes = _draw(others if novel_path is None else find_classes(novel_path), classes, novel_settings)
+        is_novel, whole = phase == "novel", merged(find_classes(path))
+        base, pool = ({}, whole) if every_class_is_novel else base_and_novel(whole, held_out)
+        if is_novel and novel_path is not None:
+            path = novel_path
+            pool = whole = merged(find_classes(path))
+        root, reader = Path(path).expanduser(), _Reader(base if is_novel else {})
+        classes = _draw(pool, base, novel_settings, reader.is_of_the_base) if is_novel else base
         files = [(name, file) for name, members in classes.items() for file in members]
         if not files:
             raise ExperimentError(f"dataset.held_out={held_out} leaves the {phase} phase no class")
-        images = torch.stack([read_image(file, size, colour=colour, crop=crop) for _, file in files])
+        images = torch.stack([read_image(file, reader.take(file), size, colour=colour, crop=crop) for _, file in files])
         labels: list[Hashable] = [name for name, _ in files]
-        if rotations and phase != "novel":
+        if rotations and not is_novel:
             images = torch.cat([images.rot90(turns, (2, 3)) for turns in range(4)])
             labels = [(label, turns) for turns in range(4) for label in labels]
-        names, novel = [f"{name}/{file.name}" for name, file in files], novel_settings if phase == "novel" else None
-        super().__init__(images, labels, names, novel, batch_size=batch_size, seed=seed)
+        names = [_inside(root, file) for _, file in files]
+        super().__init__(images, labels, names, novel_settings if is_novel else None, batch_size=batch_size, seed=seed)
+        if seen := [f"{_inside(root, file)} and {reader.copies[file]}" for _, file in files if file in reader.copies]:
+            self.notes.append(f"found {counted(len(seen), 'novel image')} in a base class too: {some_of(seen)}")
+        if not is_novel and novel_path is None and (pairs := in_both(base, pool, among=pool)):
+            self.notes.append(f"the novel phase will be refused, since {_as_one_class(pairs)}")
+        listing = [(_inside(root, file), file.stat().st_size) for members in whole.values() for file in members]
+        self.made_from = {os.path.realpath(root): hashlib.sha256(ascii(listing).encode()).hexdigest()[:16]}
 
 
-def _split(classes: Classes, held_out: float | Sequence[str]) -> tuple[Classes, Classes]:
-    """The base and the novel classes. Whole top-level folders are held out, such as Omniglot's alphabets."""
-    depth = len(Path(os.path.commonpath(list(classes))).parts) if len(classes) > 1 else 0
-    group = {name: Path(name).parts[depth:][:1] or (name,) for name in classes}
-    groups = list(dict.fromkeys(parts[0] for parts in group.values()))
-    if isinstance(held_out, int | float) and 0 <= held_out < 1:
-        chosen = groups[len(groups) - max(round(held_out * len(groups)), 1) :] if held_out else []
-    elif isinstance(held_out, list | tuple) and set(map(str, held_out)) <= set(groups):
-        chosen = list(map(str, held_out))
-    else:
-        raise ExperimentError(
-            f"dataset.held_out must be a share under 1, or a list from {groups[:20]}; got {held_out!r}"
-        )
-    novel = {name: files for name, files in classes.items() if group[name][0] in chosen}
-    return {name: files for name, files in classes.items() if name not in novel}, novel
+class _Reader:
+    """Reads each file once, and the base phase's only where a novel one has their size. It lives for one loading."""
+
+    def __init__(self, base: Classes) -> None:
+        self.copies: dict[Path, Path] = {}
+        """For each file read so far that the base phase has, the base phase's."""
+        self._ahead: dict[Path, bytes] = {}
+        by_size: dict[int, list[Path]] = defaultdict(list)
+        for file in (file for files in base.values() for file in files):
+            by_size[file.stat().st_size].append(file)
+        self._base = cache(lambda size: {hashlib.sha256(read_bytes(file)).digest(): file for file in by_size[size]})
+
+    def take(self, file: Path) -> bytes:
+        data = self._ahead.pop(file, None) or read_bytes(file)
+        if (copy := self._base(len(data)).get(hashlib.sha256(data).digest())) is not None:
+            self.copies[file] = copy
+        return data
+
+    def is_of_the_base(self, file: Path) -> bool:
+        data = self.take(file)
+        if file not in self.copies:
+            self._ahead[file] = data
+        return file in self.copies
 
 
-def _draw(pool: Classes, base: Classes, settings: Mapping[str, Any]) -> Classes:
+def _draw(pool: Classes, base: Classes, settings: Mapping[str, Any], is_of_the_base: Callable[[Path], bool]) -> Classes:
     """A class whose files the base phase has is not novel, whatever it is called here."""
-    by_size: dict[int, list[Path]] = {}
-    for file in (file for files in base.values() for file in files):
-        by_size.setdefault(file.stat().st_size, []).append(file)
+    n_way = settings.get("n_way")
+    check_n_way(n_way, len(pool))
+    unseen = (name for name in shuffled(pool, settings["shuffle_seed"]) if not all(map(is_of_the_base, pool[name][:3])))
+    chosen = {name: pool[name] for name in sorted(islice(unseen, n_way))}
+    check_n_way(n_way, len(chosen))
+    if pairs := in_both(base, pool, among=chosen):
+        raise ExperimentError(f"a class can't be in both phases, and {_as_one_class(pairs)}")
+    return chosen
 
-    def is_seen(files: list[Path]) -> bool:
-        return all(
-            any(other.read_bytes() == file.read_bytes() for other in by_size.get(file.stat().st_size, ()))
-            for file in files[:3]
-        )
 
-    n_way, chosen = settings.get("n_way"), list[str]()
-    for name in shuffled(pool, settings["shuffle_seed"]):
-        if len(chosen) != n_way and not is_seen(pool[name]):
-            chosen.append(name)
-    if n_way is not None and len(chosen) != n_way:
-        raise ExperimentError(
-            f"there are {len(chosen)} novel classes, and dataset.novel_settings.n_way={n_way}: set it to that or to "
-            "null, or hold out more with dataset.held_out"
-        )
-    return {name: pool[name] for name in sorted(chosen)}
+def _as_one_class(pairs: list[str]) -> str:
+    return (
+        f"these base and novel folders have one class's name: {some_of(pairs)}. Put each class in one folder, or "
+        "rename those that are different classes"
+    )
+
+
+def _inside(root: Path, file: Path) -> str:
+    return f"{unicodedata.normalize('NFC', file.parent.relative_to(root).as_posix())}/{file.name}"

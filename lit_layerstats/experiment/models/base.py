@@ -12,6 +12,8 @@ from torch import Tensor
 class Learner(LightningModule):
     """AdamW, with a linear warm-up and then a cosine to a tenth. `forward` takes a batch's entries."""
 
+    scores: tuple[str, ...] = ("loss",)
+
     def __init__(self, training: Mapping[str, Any]) -> None:
         super().__init__()
         self._settings = training

@@ -1,4 +1,4 @@
-"""A small transformer over overlapping patches of an image."""
+"""What the classifiers share, and a small transformer over overlapping patches of an image."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,15 +8,40 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from lit_layerstats.experiment.attr_dict import AttrDict
-from lit_layerstats.experiment.data.base import InMemoryData
+from lit_layerstats.experiment.data.classes import ClassData
 from lit_layerstats.experiment.models.base import Learner
 from lit_layerstats.experiment.models.transformer import blocks
 
 _HEAD_SCALE = 10
 
 
-class PatchClassifier(Learner):
+class Classifier(Learner):
+    """A linear head on normalised features."""
+
     replaced_in_novel_phase = ("head",)
+    scores = ("loss", "accuracy")
+    head: nn.Linear
+
+    def classify(self, features: Tensor, labels: Tensor | None) -> AttrDict:
+        logits = self.head(features)
+        return AttrDict(loss=None if labels is None else cross_entropy(logits, labels), logits=logits)
+
+    def test_step(self, batch: dict[str, Tensor]) -> None:
+        output = self(**batch)
+        accuracy = (output.logits.argmax(1) == batch["labels"]).float().mean()
+        self.log_dict({"test_loss": output.loss, "test_accuracy": accuracy}, batch_size=len(output.logits))
+
+    def start_head(self, features: Tensor, labels: Tensor) -> None:
+        """The head starts as a nearest-mean classifier of the shots."""
+        members = one_hot(labels).float()
+        means = (members / members.sum(0)).T @ features
+        scale = _HEAD_SCALE / means.shape[1]
+        self.head.weight.copy_(scale * means)
+        self.head.bias.copy_(-scale / 2 * means.square().sum(1))
+
+
+class PatchClassifier(Classifier):
+    has_pretrained_weights = False
 
     def __init__(
         self,
@@ -45,19 +70,8 @@ class PatchClassifier(Learner):
         return features
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> AttrDict:
-        logits = self.head(self.features(images))
-        return AttrDict(loss=None if labels is None else cross_entropy(logits, labels), logits=logits)
-
-    def test_step(self, batch: dict[str, Tensor]) -> None:
-        output = self(**batch)
-        accuracy = (output.logits.argmax(1) == batch["labels"]).float().mean()
-        self.log_dict({"test_loss": output.loss, "test_accuracy": accuracy}, batch_size=len(output.logits))
+        return self.classify(self.features(images), labels)
 
     @torch.no_grad()
-    def start_novel_phase(self, data: InMemoryData) -> None:
-        """The head starts as a nearest-mean classifier of the shots."""
-        members = one_hot(data.train["labels"]).float()
-        means = (members / members.sum(0)).T @ self.features(data.train["images"])
-        scale = _HEAD_SCALE / means.shape[1]
-        self.head.weight.copy_(scale * means)
-        self.head.bias.copy_(-scale / 2 * means.square().sum(1))
+    def start_novel_phase(self, data: ClassData) -> None:
+        self.start_head(self.features(data.train["images"]), data.train["labels"])

@@ -29,6 +29,8 @@ class LanguageModel(Learner):
 
 
 class SmallLanguageModel(LanguageModel):
+    has_pretrained_weights = False
+
     def __init__(
         self, width: int, depth: int, heads: int, *, vocab_size: int, row_length: int, training: Mapping[str, Any]
     ) -> None:

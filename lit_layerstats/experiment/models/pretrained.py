@@ -6,21 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_layerstats._extras import require
 from lit_layerstats._warnings import warn
 from lit_layerstats.batches import check_isolation
 from lit_layerstats.experiment.errors import ExperimentError
 from lit_layerstats.experiment.models.language import LanguageModel
+from lit_layerstats.experiment.models.loading import load_pretrained
 
 
 class PretrainedLanguageModel(LanguageModel):
     def __init__(self, name: str, *, row_length: int, training: Mapping[str, Any]) -> None:
         super().__init__(training)
-        transformers = require("transformers", extra="examples", purpose="model=hf")
-        try:
-            self.model = transformers.AutoModelForCausalLM.from_pretrained(name).float().train()
-        except (OSError, ValueError) as error:
-            raise ExperimentError(f"model.name={name!r} can't be loaded as a causal language model: {error}") from None
+        self.model, missing = load_pretrained(name, "AutoModelForCausalLM", "a causal language model")
+        if missing:
+            warn(f"the files of {name} lack {len(missing)} tensors, such as {missing[0]}, which start at random")
         if row_length > (positions := getattr(self.model.config, "max_position_embeddings", None) or row_length):
             raise ExperimentError(f"{name} has {positions} positions: lower dataset.row_length={row_length} to that")
 

@@ -7,10 +7,10 @@ import { axis, newPlot, paintCross, paintLevel, valueAxis } from "report/plot.js
 import { colours, swatch } from "report/theme.js";
 
 const HEIGHT = 220;
-const endsOf = ({ value, margin }) => [value - (margin ?? 0), value + (margin ?? 0)];
+const endsOf = ({ value, interval }) => interval ?? [value, value];
 
 // Each of `lines` has a name, a style, and for each of `labels` a point or null. A point has a `value`, and may have
-// the `margin` of its interval and a `remark`. The labels in `ringed` get a ring.
+// the two ends of an `interval` and a `remark`. The labels in `ringed` get a ring.
 export function categoriesChart({
   title,
   labels,
@@ -75,7 +75,7 @@ export function categoriesChart({
       where.textContent = `${labels[current]}:`;
       lines.forEach(({ points: { [current]: point } }, n) => {
         values[n].textContent = point
-          ? `${short(point.value)}${point.margin ? ` ± ${short(point.margin)}` : ""}${point.remark ?? ""}`
+          ? `${short(point.value)}${point.interval ? `, ${point.interval.map(short).join(" to ")}` : ""}${point.remark ?? ""}`
           : "none";
       });
     }
@@ -91,7 +91,7 @@ function paintPoint({ context, toX, toY }, i, point, style, place, isRinged) {
   const x = toX(i);
   if (point.value === Infinity) paintCross(context, x, 5);
   if (place(point.value) === null) return;
-  if (point.margin) {
+  if (point.interval) {
     const [low, high] = endsOf(point).map((end) => toY(place(end)));
     Object.assign(context, { strokeStyle: style.colour, lineWidth: 1.2 });
     context.stroke(new Path2D(`M${x - 4} ${low}h8m-4 0V${high}m-4 0h8`));

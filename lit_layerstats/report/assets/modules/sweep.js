@@ -11,17 +11,17 @@ function chart(title, header, names, labels, estimateOf) {
   const lines = names.map((name, n) => ({
     name,
     style: lineStyle(n),
-    points: points[n].map((own) => own && { value: own.mean, margin: own.margin, remark: ` (n = ${own.n})` }),
+    points: points[n].map((own) => own && { value: own.mean, interval: own.interval, remark: ` (n = ${own.n})` }),
   }));
   const rows = names.flatMap((name, n) =>
-    points[n].flatMap((own, i) => (own ? [[name, labels[i], own.n, own.mean, own.std, own.margin]] : [])),
+    points[n].flatMap((own, i) => (own ? [[name, labels[i], own.n, own.mean, own.std, own.margin, ...(own.interval ?? [null, null])]] : [])),
   );
   return categoriesChart({
     title,
     labels,
     lines,
     isLog: false,
-    numbers: () => [[...header, "n", "mean", "std", "95% margin"], ...rows],
+    numbers: () => [[...header, "n", "mean", "std", "95% margin", "from", "to"], ...rows],
   });
 }
 
@@ -57,7 +57,7 @@ export function sweepSection() {
   });
   return [
     h("h2", null, "Sweep"),
-    faint("Means over cells, with 95% intervals. Drift is the distance from the base weights, over their norm."),
+    faint("Means over cells, with 95% intervals. Drift is the distance from the starting weights, over their norm."),
     h("div", { class: "pair" }, curves, drifts),
   ];
 }
