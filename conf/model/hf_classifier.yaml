@@ -6,4 +6,4 @@ model:
 
 training:
   base: {max_steps: 200, lr: 5.0e-5, warmup_steps: 20, batch_size: 16}
-  novel: {max_steps: 30, lr: 5.0e-5, warmup_steps: 3, batch_size: 16}
+  novel: {max_steps: 20, lr: 5.0e-5, warmup_steps: 2, batch_size: 16}

@@ -15,7 +15,7 @@ from lit_layerstats.experiment.errors import ExperimentError
 
 _MISTAKES = (ExperimentError, HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError)
 # What Hydra and its plugins raise, outside any job, for a folder that can't be made or a setting that they can't use.
-_OF_HYDRAS_SETTINGS = (OSError, ValueError, AssertionError, NotImplementedError)
+_OF_HYDRAS_SETTINGS = (OSError, ValueError, AssertionError, AttributeError, NotImplementedError)
 
 
 def _run_cell(config: DictConfig) -> float | list[float] | None:

@@ -53,5 +53,5 @@ def quieten_libraries() -> None:
     """Lightning's notes on hardware and its tips, and each request to a model hub, would be repeated for every cell."""
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric", "httpx", "httpx2"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    for message in (".*does not have many workers", ".*LeafSpec"):
+    for message in (".*does not have many workers", ".*LeafSpec", "The number of training batches"):
         warnings.filterwarnings("ignore", message)

@@ -36,6 +36,18 @@ def test_scores_are_pooled_and_paired_and_the_absent_are_named(command):
     assert table.loc["t", 5, "loss"][["n", "mean"]].tolist() == [1, 7]
 
 
+def test_an_accuracys_interval_stays_among_the_possible_values(command):
+    for seed, (own, baseline) in enumerate([(0.3, 0.1), (0.9, 0.2)]):
+        write("t", 1, seed, accuracy=own, reward=own, init="pretrained")
+        write("t-random", 1, seed, accuracy=baseline, init="random")
+        write("t-scratch", 1, seed, accuracy=0)
+    assert "minus random" in command("summarize", "outputs", "--csv", "table.csv").stdout
+    table = pd.read_csv("table.csv").set_index(["task", "metric"])
+    columns = ["ci95_low", "ci95_high", "paired_mean", "paired_ci95_low", "paired_ci95_high"]
+    assert table.loc["t", "accuracy"][columns].tolist() == pytest.approx([0, 1, 0.45, -1, 1])
+    assert table.loc["t", "reward"]["ci95_low"] == pytest.approx(0.6 - 12.7062 * 0.3)
+
+
 def test_results_of_format_1_open_and_a_later_format_is_refused(command):
     assert "0.396" in command("summarize", Path(__file__).parent / "format_1").stdout
     write("t", 1, 0, format=2)

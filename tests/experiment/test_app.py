@@ -1,4 +1,4 @@
-import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,14 +10,9 @@ from hydra.utils import instantiate
 from lightning.pytorch import Callback
 
 from lit_layerstats import LayerStatsMonitor, load_history
+from tests.experiment.cells import DIGITS, NOVEL, results
 
-DIGITS = "dataset=digits training.base.max_steps=6 training.novel.max_steps=4 model.width=8"
-NOVEL = f"{DIGITS} phase=novel"
 CELL = "digits/novel/run-default/1-shot/shuffle_seed-0"
-
-
-def results(cell):
-    return json.loads(Path("outputs", cell, "results.json").read_text())
 
 
 def files():
@@ -102,6 +97,39 @@ def test_a_cell_that_crashed_ends_as_if_it_had_not(train, interval):
     assert not Path("outputs/digits/base/failure.json").exists()
 
 
+def test_a_cut_off_checkpoint_is_passed_over_for_the_one_before(train):
+    train(DIGITS, "checkpoint_every_n_steps=2")
+    whole = results("digits/base")
+    for step in (4, 6):
+        os.truncate(f"checkpoints/digits/base/checkpoint-{step}/model.ckpt", 2000)
+    assert "has no finished run" in train(NOVEL, fails=True)
+    assert "checkpoint-6" in train(NOVEL, "init=checkpoints/digits/base", fails=True)
+    printed = train(DIGITS)
+    assert (printed.count("is cut off"), printed.count("resumes from step 2")) == (2, 1)
+    assert results("digits/base") == whole
+
+
+def test_a_path_is_the_same_however_it_is_written_and_from_wherever(train, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    Path("a.txt").write_text("\n".join(f"line {n}" for n in range(30)))
+    run = "training.base.max_steps=2 model.width=8 callbacks=none ckpt_dir=~/ck inference.output_dir=~/out"
+    train("-m", run, "dataset.path=a.txt")
+    assert sorted(map(str, Path().iterdir())) == ["a.txt", "home"]
+    assert Path("home/ck/text/base/checkpoint-2/model.ckpt").exists()
+    assert "skipped" in train(run, "dataset.path=./a.txt")
+    monkeypatch.chdir("home")
+    assert "skipped" in train(run, "dataset.path=../a.txt")
+    Path("a.txt").write_text("another\nfile")
+    assert "contents" in train(run, "dataset.path=a.txt", fails=True)
+
+
+def test_a_checkpoint_that_is_called_pretrained_is_still_a_path(train):
+    train(DIGITS)
+    shutil.copytree("checkpoints/digits/base", "pretrained")
+    assert "taken as the checkpoint" in train(NOVEL, "k_shot=1 init=pretrained")
+    assert len(results(CELL)["shots"]) == 5
+
+
 def test_infer_evaluates_any_checkpoint_and_trains_nothing(train):
     assert "mode=train" in train(DIGITS, "mode=infer", fails=True)
     train(DIGITS, "checkpoint_every_n_steps=3")
@@ -134,6 +162,11 @@ def test_infer_evaluates_any_checkpoint_and_trains_nothing(train):
         ("-m training.base.lr=0.1,0.2", "different training.base.lr"),
         ("+training.base.learning_rate=0.1", "weight_decay"),
         ("init=missing.ckpt", "missing.ckpt"),
+        ("init=pretrained", "needs a pretrained model"),
+        (f"task_name={'x' * 300}", "too long"),
+        (f"ckpt_dir={__file__}/below", "is no folder"),
+        ("~inference", "no inference.output_dir"),
+        ("score=accuracy", "no score 'accuracy'"),
         ("-m hydra/launcher=joblib trainer.devices=2", "trainer.devices=1"),
     ],
 )

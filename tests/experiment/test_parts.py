@@ -5,6 +5,7 @@ import pickle
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -39,10 +40,37 @@ def test_shots_are_nested_ascending_and_fixed_by_the_seed():
     order = sorted(range(30), key=lambda index: hashlib.sha256(f"4/{index}".encode()).digest())
     for k in (1, 3, 10):
         expected = sorted(i for label in range(3) for i in [i for i in order if labels[i] == label][:k])
-        for form in (labels, np.array(labels), torch.tensor(labels), list(map(str, labels))):
+        for form in (
+            labels,
+            np.array(labels),
+            torch.tensor(labels),
+            list(map(str, labels)),
+            pd.DataFrame({"y": labels}),
+        ):
             assert sample_k_shot(form, k, 4) == expected
     with pytest.raises(ValueError, match="class 0 has 10"):
         sample_k_shot(labels, 11, 0)
+
+
+@pytest.mark.parametrize(
+    ("labels", "words"),
+    [
+        ([0.0, float("nan")], "example 1 has no label"),
+        (torch.tensor([0, 1, torch.nan]), "example 2 has no label"),
+        (pd.Series(["a", None], dtype="string"), "example 1 has no label"),
+        (pd.DataFrame({"x": [1], "y": [2]}), "one column"),
+    ],
+)
+def test_labels_that_are_missing_or_several_are_refused(labels, words):
+    with pytest.raises(ValueError, match=words):
+        sample_k_shot(labels, 1, 0)
+
+
+def test_a_number_is_no_position_among_keys_that_are_numbers():
+    names = AttrDict(id2label={1: "cat", 2: "dog"}).id2label
+    assert names[1] == "cat"
+    with pytest.raises(KeyError):
+        names[0]
 
 
 def test_an_attr_dict_is_read_by_key_attribute_position_and_slice():

@@ -93,3 +93,21 @@ def test_the_releases_pickles_load_and_go_on_working():
     objects["layers"].update(runs.Model())
     assert objects["tensors"].compute()["norm_l2"] == 13
     assert objects["layers"].compute()["model/size"] == 2 * sum(p.numel() for p in runs.Model().parameters())
+
+
+def test_cells_keep_their_identity_their_shots_and_their_loss(train):
+    lines = (f"{n % 450} é {'x' * (n % 450 % 23)}\n" + "\n" * (n % 3 == 0) for n in range(500))
+    Path("a.txt").write_text("".join(lines), encoding="utf-8")
+    sweep = (
+        "-m dataset.path=a.txt dataset.novel_path=a.txt dataset.row_length=16 model.width=8 training.base.max_steps=3 "
+        "training.novel.max_steps=2 callbacks=none logger=none init=scratch phase=base,novel"
+    )
+    train(sweep, "ckpt_dir=new inference.output_dir=new")
+    for cell in ("text/base", "text-scratch/novel/run-default/5-shot/shuffle_seed-0"):
+        found, expected = (
+            json.loads((root / cell / "results.json").read_text()) for root in (Path("new"), STORED / "cells/outputs")
+        )
+        assert (found["identity"], found["shots"]) == (expected["identity"], expected["shots"])
+        assert found["loss"] == pytest.approx(expected["loss"], rel=1e-4)
+    shutil.copytree(STORED / "cells", ".", dirs_exist_ok=True)
+    assert "shuffle_seed-0/results.json is finished; skipped" in train(sweep, "dataset.novel_path=./a.txt")

@@ -10,7 +10,7 @@ import pytest
 from lit_layerstats import load_history, load_scalars, watch
 from lit_layerstats.health.checks import CHECKS
 from tests.comparison.test_comparing import CHANGED, run, scale_a_gradient
-from tests.experiment.test_app import DIGITS, NOVEL
+from tests.experiment.cells import DIGITS, NOVEL
 from tests.models import Net, adamw, loader, loss_of
 from tests.release import runs as released
 from tests.report.reading import KEEP_LABELS, figure, labels, numbers, readout

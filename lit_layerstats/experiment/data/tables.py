@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -25,20 +26,23 @@ def read_table(path: str, wanted: Wanted, doing: str | None) -> tuple[str, Itera
     first = next(filter(None, map(str.strip, read_lines(path))), None)
     if first is None:
         raise ExperimentError(f"{path} is empty")
-    if first.startswith("{") or path.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson")):
+    if re.match(r'\[?\s*(\{\s*("|$)|$)', first) or path.lower().removesuffix(".gz").endswith(
+        (".json", ".jsonl", ".ndjson")
+    ):
         return _read_json_lines(path, wanted, doing)
     return _read_delimited(path, wanted, doing)
 
 
 def _read_delimited(path: str, wanted: Wanted, doing: str | None) -> tuple[str, Iterator[Example]]:
     separator, (header_line, names), below = _find_header(path, wanted)
+    names = [name.strip() for name in names]
     text, label = choose(path, names, wanted, below)
     # A first row whose label comes again below it is an example.
-    has_header = _is_named(names, wanted) or all(row[label].strip() != names[label].strip() for row in below)
+    has_header = _is_named(names, wanted) or all(row[label].strip() != names[label] for row in below)
 
     def examples() -> Iterator[Example]:
         for line, row in _rows(path, read_lines(path, doing), separator, wanted.quoted):
-            if line < header_line or (has_header and row == names):
+            if line < header_line or (has_header and [field.strip() for field in row] == names):
                 continue
             if len(row) <= min(text, label) or any(field.strip() for field in row[len(names) :]):
                 raise ExperimentError(
@@ -48,7 +52,7 @@ def _read_delimited(path: str, wanted: Wanted, doing: str | None) -> tuple[str, 
             row += [""] * (len(names) - len(row))
             yield Example(row[text], row[label], f"line {line}")
 
-    shown = [repr(names[place].strip()) if has_header else place + 1 for place in (text, label)]
+    shown = [repr(names[place]) if has_header else place + 1 for place in (text, label)]
     return f"texts from column {shown[0]} and labels from column {shown[1]}", examples()
 
 

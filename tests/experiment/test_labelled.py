@@ -1,0 +1,137 @@
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+from lit_layerstats.experiment.data.families import read_families
+from lit_layerstats.experiment.data.labelled import LabelledData
+from tests.experiment.cells import every, phase
+from tests.experiment.conftest import WORDS
+
+ROWS = [(f'{word} , é ; "{n}"', label) for n in range(4) for word, label in (("cat", "pet, small"), ("fish", "NA"))]
+
+
+@pytest.fixture
+def load(encoder):
+    def run(data, name="novel", k=2, n_way=None, **changes):
+        Path("data").write_bytes(data.encode() if isinstance(data, str) else data)
+        options = dict.fromkeys(["text_column", "label_column", "separator", "test_examples", "held_out"])
+        options |= {"quoted": True, "max_length": 64, "min_examples": 0, "tokenizer": encoder, "token_cache": "cache"}
+        return LabelledData("data", **options | changes, **phase(name, k, n_way=n_way))
+
+    return run
+
+
+def table(rows=ROWS, header=("text", "label"), **dialect):
+    csv.writer(file := io.StringIO(), **dialect).writerows([header, *rows] if header else rows)
+    return file.getvalue()
+
+
+def examples(rows):
+    batch = every(rows)
+    texts = [" ".join(WORDS[token] for token in ids if token) for ids in batch["input_ids"].tolist()]
+    return list(zip(texts, batch["labels"].tolist(), strict=True))
+
+
+SAVED = {
+    "plain": table(),
+    "semicolons": table(delimiter=";"),
+    "tabs": table(delimiter="\t", lineterminator="\n"),
+    "bars, all quoted": table(delimiter="|", quoting=csv.QUOTE_ALL),
+    "BOM": table().encode("utf-8-sig"),
+    "UTF-16": table(delimiter="\t").encode("utf-16"),
+    "gzip": gzip.compress(table().encode(), mtime=0),
+    "header's case": table(header=(" Text", "LABEL ")),
+    "other names": table([(n, y, x) for n, (x, y) in enumerate(ROWS)], ("id", "Category", "review_text")),
+    "unknown names": table([row[::-1] for row in ROWS], ("Art", "Satz")),
+    "no header": table(header=None),
+    "empty rows": "\n" + table().replace("\r\n", "\r\n,\r\n \r\n"),
+    "title": "Pets, second batch\nexported today,\n\n" + table(delimiter=";"),
+    "title of the table's width": "Pets, second batch\n" + table(),
+    "quoted line breaks": table([(text.replace(" ", "\r\n", 2), label) for text, label in ROWS]),
+    "decomposed accents": table().replace("é", "e\u0301"),
+    "two files in one": table(ROWS[:3]) + table(ROWS[3:]),
+    "JSON Lines": "\n\n".join(json.dumps({"id": 1, "Label": label, "text": text}) for text, label in ROWS),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_table_gives_the_same_examples_however_it_is_saved(load, how):
+    data = load(SAVED[how])
+    for rows, numbers in ((data.train, (0, 2)), (data.test, (1, 3))):
+        assert examples(rows) == [(f'{w} , é ; " {n} "', y) for n in numbers for y, w in enumerate(["cat", "fish"])]
+    assert (data.shots, len(data.notes)) == ([0, 1, 4, 5], 1)
+
+
+@pytest.mark.parametrize(
+    ("data", "changes", "words"),
+    [
+        ("", {}, "is empty"),
+        ("cat\ndog\n", {}, "no table of two columns"),
+        (table(), {"label_column": "kind"}, r"no column 'kind'.*\['text', 'label'\]"),
+        (table([(*row, "x") for row in ROWS], ("text", "topic", "class")), {}, "set dataset.label_column"),
+        (table() + "cat, dog,NA\n", {}, "line 10 has 3 fields"),
+        (table() + '"cat,NA\ndog,NA\n', {}, "line 10: its quotes"),
+        (json.dumps([{"text": "cat", "label": 1}]), {}, "JSON Lines needs one whole object"),
+        ('{"text": "cat", "label": [1, 2]}', {}, "one label"),
+        (table([(f"MKV{n}", n % 2) for n in range(9)]), {}, "100% of the tokens.*esm2"),
+        (table([*ROWS, ("dog", "rare")]), {}, "'rare' has 1: lower k_shot"),
+        (table(), {"n_way": 3}, "2 novel classes"),
+    ],
+)
+def test_a_file_that_cannot_be_used_gets_its_cause(load, data, changes, words):
+    with pytest.raises(ValueError, match=words):
+        load(data, **changes)
+
+
+def test_options_settle_what_is_not_evident(load):
+    rows = "".join(f'"{n} cat:{n % 2}:{n % 3 if n else "rare"}\n' for n in range(14))
+    data = load(rows, separator=":", quoted=False, text_column=1, label_column=3, min_examples=2, test_examples=1)
+    assert [text for text, _ in examples(data.test)] == ['" 4 cat', '" 5 cat', '" 6 cat']
+    assert "'rare'" in data.notes[-1]
+
+
+def test_repeats_by_tokens_are_counted_and_an_example_of_two_classes_is_named(load):
+    more = [(ROWS[0][0].replace(" ", ""), ROWS[0][1]), ROWS[3], ("dog", "NA"), ("dog", ROWS[0][1]), ("cat", "")]
+    data = load(table([*ROWS, *more]))
+    assert examples(data.train) + examples(data.test) == examples((clean := load(table())).train) + examples(clean.test)
+    assert data.notes[1:] == [
+        "data: dropped 1 row without a text or a label: line 14",
+        "data: dropped 2 repeats of earlier examples",
+        "data: dropped 1 example found in two classes: line 12 ('dog' as 'NA') and line 13 ('dog' as 'pet, small')",
+    ]
+
+
+def test_held_out_classes_are_the_novel_ones(load):
+    rows = table([(f"{n} {m}", f"c{n}") for n in range(5) for m in range(6)])
+    base, novel = (load(rows, name, held_out=["c0", "c3"]) for name in ("base", "novel"))
+    assert [{text[0] for text, _ in examples(data.train)} for data in (base, novel)] == [set("124"), set("03")]
+
+
+@pytest.mark.parametrize(
+    ("header", "column"),
+    [
+        ("P{n} {family}", None),
+        ("P{n}|{family}", None),
+        ("{family}|P{n}", None),
+        ("sp|P{n}|X{n}_HUMAN protein OS=Homo sapiens Family={family} PE={parity}", None),
+        ("P{n} [group={family}] [sex={parity}]", "group"),
+        ("P{n} {parity} {family}", "3-"),
+    ],
+)
+def test_a_fasta_headers_family_is_found(header, column):
+    families = ["red globin"] * 4 + ["red kinase"] * 4 if "{family}|" not in header else ["a"] * 4 + ["b"] * 4
+    records = [f">{header.format(n=n, family=own, parity=n % 2)}\nmk-v\n.LA*\n" for n, own in enumerate(families)]
+    Path("data").write_text("".join(records))
+    found = list(read_families("data", column, None)[1])
+    assert [(example.text, example.label) for example in found] == [("MKVLA", family) for family in families]
+
+
+@pytest.mark.parametrize("header", ["P{n}", "P{n} {parity} {half}"])
+def test_headers_without_one_evident_family_are_refused(header):
+    Path("data").write_text("".join(f">{header.format(n=n, parity=n % 2, half=n // 4)}\nMKV\n" for n in range(8)))
+    with pytest.raises(ValueError, match=r"set dataset\.label_column to one of"):
+        read_families("data", None, None)
