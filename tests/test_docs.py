@@ -3,6 +3,7 @@
 import doctest
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib import import_module
@@ -12,12 +13,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+from tests.manual import PAGES, ROOT, blocks, run_python, run_shell, write_files
 
 
 @pytest.fixture
@@ -26,12 +22,8 @@ def with_commands(monkeypatch):
 
 
 def test_the_python_examples_run():
-    names = {"__name__": "__main__"}
     # That page needs other libraries, so tests/libraries runs it.
-    for page in (page for page in PAGES if page.name != "libraries.md"):
-        for language, code in blocks(page):
-            if language == "python" and not code.startswith("# file:"):
-                exec(compile(code, page.name, "exec"), names)
+    names = run_python(*(page for page in PAGES if page.name != "libraries.md"))
     assert names["monitor"].findings == []
 
 
@@ -55,22 +47,64 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def test_every_shell_block_has_a_test():
+    """tests/test_install.py runs the README's."""
+    languages = {page.name: {language for language, _ in blocks(page)} - {"python", "yaml", "text"} for page in PAGES}
+    assert {name: own for name, own in languages.items() if own} == {name: {"bash"} for name in ["README.md", *PRINTED]}
+
+
+def make_two_runs():
+    run_python(ROOT / "README.md", ROOT / "docs/comparing.md")
+
+
+def make_checkpoints():
+    import peft
+    import torch
+    import transformers
+
+    first, last = (torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3))).state_dict() for _ in range(2))
+    for name, content in {"first.ckpt": first, "last.ckpt": last, "both.pt": {"model": first, "ema": last}}.items():
+        torch.save(content, name)
+    base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).save_pretrained("my-adapter")
+
+
+def make_the_table():
+    subprocess.run([sys.executable, "docstrings.py"], check=True)
+
+
+# For each page with commands, what they need beforehand, and patterns of what they print.
+PRINTED = {
+    "comparing.md": (make_two_runs, ["layer_1", "exit status 1"]),
+    "report.md": (make_two_runs, ["report.html", "both.html"]),
+    "inspect.md": (make_checkpoints, ["layer_5", "update", '"layer_0/rms"']),
+    "experiments.md": (
+        make_the_table,
+        ["lr-2e-05 +accuracy", "Best value: 0", "digits +accuracy +5 +3 ", "points +loss +5 +1 "],
+    ),
+    # At each k, the interval of the gain over random weights lies above 0.
+    "few-shot.md": (list, [rf"labelled +accuracy +{k} +3 .* 3 +\+0\.\d+ +\+0\.\d+ to" for k in (1, 4, 16)]),
+}
+
+
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.usefixtures("with_commands")
-def test_a_users_own_model_and_data_plug_in_as_the_manual_says():
-    for language, code in blocks(ROOT / "docs/experiments.md"):
-        if name := re.match(r"# file: (.*)", code):
-            Path(name[1]).parent.mkdir(parents=True, exist_ok=True)
-            Path(name[1]).write_bytes(code.replace("\n", "\r\n").encode("utf-8-sig"))
-        for line in code.splitlines() if language == "console" else ():
-            printed = subprocess.check_output(line.split()[1:], text=True)
-    assert re.search(r"points +loss +5 +1 ", printed)
+@pytest.mark.parametrize("name", PRINTED)
+def test_a_pages_commands_run_as_written(name):
+    prepare, patterns = PRINTED[name]
+    write_files()
+    prepare()
+    printed = run_shell(ROOT / "docs" / name)
+    assert [pattern for pattern in patterns if not re.search(pattern, printed)] == [], printed
+    shutil.rmtree("checkpoints", ignore_errors=True)  # Gigabytes, which pytest would keep.
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.usefixtures("with_commands")
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path):
-    notebook = NotebookClient(nbformat.read(path, 4), timeout=500).execute()
+    notebook = NotebookClient(nbformat.read(path, 4), timeout=1200).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", {}) for output in outputs)

@@ -1,19 +1,36 @@
-"""The package as users get it: in a clean venv outside the checkout, with no extras."""
+"""The package as users get it: in a clean venv outside the checkout."""
 
+import json
+import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.manual import ROOT, run_shell, shell_of, write_files
+
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.xdist_group("install")]
-ROOT = Path(__file__).parents[1]
 FIT = """
 import importlib.util, lightning as L
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lit_layerstats import LayerStatsMonitor
 L.Trainer(max_steps=50, callbacks=[monitor := LayerStatsMonitor()]).fit(BoringModel())
 print(monitor.latest["model/size"], importlib.util.find_spec("rich"), importlib.util.find_spec("numba"))
+"""
+WATCH = """
+import torch
+from lit_layerstats import watch
+model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+with watch(model, optimizer, dirpath="watched") as watcher:
+    for _ in range(50):
+        optimizer.zero_grad()
+        (loss := model(torch.randn(8, 4)).square().mean()).backward()
+        optimizer.step()
+        watcher.step(loss)
+assert watcher.latest["model/grad/size"] == 60
 """
 
 
@@ -29,16 +46,56 @@ def commands(tmp_path_factory):
     return folder / "bin"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_base_install_runs(commands, source, tmp_path):
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run("git", "clone", "--quiet", ROOT, "clone")
-        run(sys.executable, "-m", "build", "--outdir", "dist", "clone")
-        requirement = next(tmp_path.glob("dist/*.whl"))
+def install(commands, *requirements):
     run(commands / "pip", "uninstall", "--yes", "lit-layerstats")
-    run(commands / "pip", "install", "--constraint", ROOT / "constraints.txt", "torch==2.13.0", requirement)
+    run(commands / "pip", "install", "--constraint", ROOT / "constraints.txt", "torch==2.13.0", *requirements)
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    run("git", "clone", "--quiet", ROOT, folder / "clone")
+    run(sys.executable, "-m", "build", "--outdir", folder, folder / "clone")
+    return {"wheel": next(folder.glob("*.whl")), "git": f"git+{ROOT.as_uri()}", "clone": folder / "clone"}
+
+
+# The tests below share the venv, and each adds to it.
+def test_the_base_install_runs_without_any_extra(commands, sources):
+    install(commands, sources["wheel"])
     assert run(commands / "python", "-c", FIT).endswith("66.0 None None\n")
-    assert "[nonfinite] layer_2" in run(commands / "lit-layerstats", "demo", "--fault", "nonfinite")
     assert "results.json: loss" in run(commands / "lit-layerstats-train", "training.base.max_steps=3")
     assert "pip install scikit-learn" in run(commands / "lit-layerstats-train", "dataset=digits", fails=True)
+    assert "[nonfinite] layer_2" in run(commands / "lit-layerstats", "demo", "--fault", "nonfinite")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_the_demo_watch_the_report_and_the_first_cell_of_the_manuals_sweep(commands, sources, source):
+    install(commands, sources[source], "transformers")
+    assert "[nonfinite] layer_2" in run(commands / "lit-layerstats", "demo", "--fault", "nonfinite")
+    run(commands / "python", "-c", WATCH)
+    run(commands / "lit-layerstats", "report", "watched", "-o", "watched.html")
+    assert "No findings from" in Path("watched.html").read_text()
+    write_files()
+    for line in shell_of(ROOT / "docs/few-shot.md").splitlines()[:2]:
+        name, *arguments = shlex.split(line)
+        run(commands / name, *(argument.partition(",")[0] for argument in arguments))
+    results = json.loads(Path("outputs/labelled/novel/run-default/1-shot/shuffle_seed-0/results.json").read_text())
+    assert (results["accuracy"] > 0.3, results["drift"]["layer_5"] > 0) == (True, True)  # Guessing gives 0.2.
+
+
+def test_the_readmes_commands_run_as_written(commands, sources):
+    """`make` is given the venv of these tests as up to date, and `make test` only a few of them."""
+    for name in ("pyproject.toml", "constraints.txt"):
+        os.utime(sources["clone"] / name, (0, 0))
+    install(commands)
+    (venv := Path("venv").absolute()).mkdir()
+    (venv / "bin").symlink_to(Path(sys.executable).parent)
+    for stamp in (".base", ".dev"):
+        (venv / stamp).touch()
+    environment = {
+        "PATH": f"{commands}{os.pathsep}{os.environ['PATH']}",
+        "PIP_CONSTRAINT": str(ROOT / "constraints.txt"),
+    }
+    environment |= {"VENV": str(venv), "PYTEST_ADDOPTS": "tests/cli/test_summarize.py", "MAKEFLAGS": ""}
+    printed = run_shell(ROOT / "README.md", cwd=sources["clone"], env=os.environ | environment)
+    assert ("[nonfinite] layer_2" in printed, "No findings" in printed, " passed" in printed) == (True, True, True)

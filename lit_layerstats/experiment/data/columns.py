@@ -59,6 +59,8 @@ def choose(path: str, names: Sequence[str], wanted: Wanted, rows: Sequence[Seque
         for role, other in (("text", "label"), ("label", "text")):
             if not found[role] and len(found[other]) == 1:
                 found[role] = [place for place in used if place not in found[other]]
+        if given["text"] is None and all(row[place].strip().isdigit() for place in found["text"] for row in rows):
+            found["text"] = candidates("text", names, None)  # The other column only numbers the rows.
     if unclear := [role for role in given if len(found[role]) != 1 or found["text"] == found["label"]]:
         keys = " and ".join(f"dataset.{role}_column" for role in unclear)
         raise ExperimentError(

@@ -42,7 +42,7 @@ def _read_delimited(path: str, wanted: Wanted, doing: str | None) -> tuple[str, 
 
     def examples() -> Iterator[Example]:
         for line, row in _rows(path, read_lines(path, doing), separator, wanted.quoted):
-            if line < header_line or (has_header and [field.strip() for field in row] == names):
+            if line < header_line or (has_header and _stripped(row) == _stripped(names)):
                 continue
             if len(row) <= min(text, label) or any(field.strip() for field in row[len(names) :]):
                 raise ExperimentError(
@@ -92,6 +92,10 @@ def _is_named(row: list[str], wanted: Wanted) -> bool:
     texts = candidates("text", short if wanted.text_column is None else row, wanted.text_column)
     labels = candidates("label", short if wanted.label_column is None else row, wanted.label_column)
     return bool(texts and labels) and len({*texts, *labels}) > 1
+
+
+def _stripped(row: list[str]) -> list[str]:
+    return [field.strip() for field in row[: _width(row)]]
 
 
 def _width(row: list[str]) -> int:
