@@ -12,6 +12,7 @@ dataset:
   colour: false
   crop: false       # cut away a plain border first, as around a drawn character
   rotations: false  # in the base phase, quarter turns of each class are further classes
+  same_names_differ: false  # true if a base and a novel folder of one name are different classes
   novel_settings:
     n_way: 5        # how many novel classes shuffle_seed draws; null for all
 

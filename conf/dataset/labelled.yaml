@@ -12,7 +12,7 @@ dataset:
   text_column: null   # a name or a number from 1; null to find it
   label_column: null  # the same; in FASTA, the key or number of a field of the headers
   separator: null     # one character; null to find it
-  quoted: true        # false if quotes in the table are plain characters
+  quoted: null        # false if quotes in the table are plain characters; null for true, with a check for stray ones
   max_length: 256     # texts are cut to this many tokens, or to what the tokenizer allows
   min_examples: 0     # classes with fewer are left out
   test_examples: 100  # at most this many of each class; null for no limit

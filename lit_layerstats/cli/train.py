@@ -13,6 +13,7 @@ from yaml import YAMLError
 
 from lit_layerstats.experiment.errors import ExperimentError
 
+_OVERRIDE = re.compile(r"[+~]*\w[\w./@-]*=|~\w[\w./@-]*$")
 _MISTAKES = (ExperimentError, HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError)
 # What Hydra and its plugins raise, outside any job, for a folder that can't be made or a setting that they can't use.
 _OF_HYDRAS_SETTINGS = (OSError, ValueError, AssertionError, AttributeError, NotImplementedError)
@@ -28,8 +29,8 @@ def main() -> None:
     """A mistake in the command or a config is one line; HYDRA_FULL_ERROR=1 shows its traceback."""
     wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
     os.environ["HYDRA_FULL_ERROR"] = "1"
-    # Hydra's parser fails on a flag between overrides.
-    sys.argv[1:] = sorted(map(_quoted, sys.argv[1:]), key=lambda argument: argument not in ("-m", "--multirun"))
+    # Hydra's parser fails on a flag between overrides, so the flags and their values go last.
+    sys.argv[1:] = sorted(map(_quoted, sys.argv[1:]), key=lambda argument: not _OVERRIDE.match(argument))
     try:
         hydra.main("pkg://lit_layerstats.conf", "config", version_base="1.3")(_run_cell)()
     except (*_MISTAKES, *_OF_HYDRAS_SETTINGS, SystemExit) as raised:
@@ -45,11 +46,18 @@ def main() -> None:
 
 
 def _quoted(argument: str) -> str:
-    """Hydra's grammar has no accents or brackets in a bare value, and paths have both."""
+    """Hydra's grammar has no accents, brackets, tilde or separators in a bare value, and paths and tables do."""
     key, _, value = argument.partition("=")
     if argument.startswith("-") or not value or value[0] in "'\"[{" or "${" in value:
         return argument
-    if os.path.exists(value) or ("," not in value and (key.endswith(("dir", "path")) or not value.isascii())):
+    if value.startswith("~") and "," in value:
+        return f"{key}={','.join(_quoted(f'={part}')[1:] for part in value.split(','))}"
+    if (
+        os.path.exists(value)
+        or value[0] == "~"
+        or value in (",", ";", "|", "\t")
+        or ("," not in value and (key.endswith(("dir", "path")) or not value.isascii()))
+    ):
         is_plain = re.fullmatch(r"[\w./-]+", value, re.ASCII)
         return argument if is_plain else key + "='" + value.replace("'", "\\'") + "'"
     return argument

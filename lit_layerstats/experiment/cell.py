@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,8 @@ _HOW = (
     "max_time",
     "detect_anomaly",
 )
+# These keys of a dataset change none of its examples.
+_NO_DATA = ("name", "same_names_differ")
 
 
 def identity_of(settings: AttrDict, data_fingerprint: str | None, start_fingerprint: str | None) -> dict[str, Any]:
@@ -44,7 +46,7 @@ def identity_of(settings: AttrDict, data_fingerprint: str | None, start_fingerpr
     parts = {
         "model": settings.model,
         "dataset": {
-            k: v for k, v in settings.dataset.items() if k != "name" and (is_novel or not k.startswith("novel"))
+            k: v for k, v in settings.dataset.items() if k not in _NO_DATA and (is_novel or not k.startswith("novel"))
         },
         "training": {settings.phase: settings.training[settings.phase]},
         "trainer": {k: v for k, v in settings.trainer.items() if k not in _HOW and not k.startswith("enable_")},
@@ -96,11 +98,14 @@ class Cell:
     def has_last_checkpoint(self) -> bool:
         return self.final_step in checkpoints_in(self.folder)
 
-    def check_is(self, own: Mapping[str, Any]) -> None:
-        """Refuses another config's folder, and touches nothing. One that failed with nothing saved is free again."""
+    def check_is(self, own: Mapping[str, Any], unknown: Collection[str] = ()) -> None:
+        """Refuses another config's folder, and touches nothing. One that failed with nothing saved is free again.
+
+        The `unknown` keys of the identity aren't compared.
+        """
         is_free = (self.output / FAILURE).exists() and not every_checkpoint_in(self.folder)
         for folder, other in ((self.folder, {} if is_free else self.record), (self.output, self.results)):
-            if other.get("identity") and (keys := _differences(other, own)):
+            if other.get("identity") and (keys := _differences(other, own, unknown)):
                 changes = "; ".join(
                     f"{key} was {other['identity'].get(key)}, is now {own['identity'].get(key)}" for key in keys
                 )
@@ -169,9 +174,9 @@ class Cell:
         write_record(self.folder / CELL, self.record | fields)
 
 
-def _differences(stored: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+def _differences(stored: Mapping[str, Any], own: Mapping[str, Any], unknown: Collection[str]) -> list[str]:
     """The built-in data's files may be anywhere, as long as they hold the same examples."""
-    keys = differing_keys(stored, own)
+    keys = [key for key in differing_keys(stored, own) if key not in unknown]
     if CONTENTS not in keys and own["identity"]["dataset._target_"].startswith("lit_layerstats."):
         keys = [key for key in keys if key not in ("dataset.path", "dataset.novel_path")]
     return [key for key in keys if key != CONTENTS] or keys

@@ -14,9 +14,11 @@ from types import ModuleType
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.building import target_of
 from lit_layerstats.experiment.data.files import digest_of
+from lit_layerstats.experiment.errors import ExperimentError
 from lit_layerstats.experiment.settings import flattened
 from lit_layerstats.storage.checkpoints import CheckpointError
 from lit_layerstats.storage.checkpoints.locating import locate
+from lit_layerstats.storage.results import real_paths
 
 
 def of_the_code(settings: AttrDict) -> dict[str, str]:
@@ -32,10 +34,17 @@ def of_the_code(settings: AttrDict) -> dict[str, str]:
 
 
 def of_the_pretrained_weights(settings: AttrDict) -> dict[str, str]:
-    if settings.model["_target_"].startswith("lit_layerstats.") and (name := settings.model.get("name")):
-        with suppress(CheckpointError):  # Loading the model will say what is wrong.
-            return {name: "".join(digest_of(str(file)) for file in locate(name))}
-    return {}
+    """A built-in model's by its name, and those of the user's own that its config has the path of."""
+    names, digests = list[str](), {}
+    if settings.model["_target_"].startswith("lit_layerstats."):
+        names = [settings.model.name] if settings.model.get("name") else []
+    elif settings.init == "pretrained":
+        names = list(real_paths(flattened(settings.model)).values())
+    for name in names:
+        with suppress(CheckpointError, ExperimentError):  # It holds no weights, or loading it will say what is wrong.
+            path = os.path.realpath(os.path.expanduser(name))
+            digests[path if os.path.exists(path) else name] = "".join(digest_of(str(file)) for file in locate(name))
+    return digests
 
 
 def _is_installed(module: ModuleType) -> bool:

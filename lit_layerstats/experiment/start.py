@@ -76,7 +76,7 @@ def check_against_base(settings: AttrDict, data: LightningDataModule, start: Pat
     keys += [key for key in own if key.startswith("model.") and key.endswith(("heads", "_target_"))]
     if differing := [f"{key}={base[key]}" for key in keys if key in base and base[key] != own[key]]:
         raise ExperimentError(f"the base phase ran with {' and '.join(differing)}: pass the same to the novel phase")
-    is_same_file = stored.get("made_from", {}).items() & getattr(data, "made_from", {}).items()
+    is_same_file = {*stored.get("made_from", {}).values()} & {*getattr(data, "made_from", {}).values()}
     if is_same_file and getattr(data, "has_every_class", False):
         raise ExperimentError(f"{start} was trained on these classes and test examples: set dataset.held_out for both")
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -19,12 +18,13 @@ from omegaconf.errors import OmegaConfBaseException
 from lit_layerstats.experiment import building, trainers
 from lit_layerstats.experiment.app import quieten_libraries
 from lit_layerstats.experiment.attr_dict import AttrDict
-from lit_layerstats.experiment.cell import identity_of
+from lit_layerstats.experiment.cell import Cell, identity_of
 from lit_layerstats.experiment.errors import ExperimentError
 from lit_layerstats.experiment.job import check
 from lit_layerstats.experiment.launch import as_typed, current_launch
 from lit_layerstats.experiment.paths import get_ckpt_path, get_output_path
 from lit_layerstats.experiment.settings import WITHOUT_A_BASE, settings_of
+from lit_layerstats.storage.results import CONTENTS
 
 Choice = dict[str, str]
 """A value for each key of the command."""
@@ -48,8 +48,12 @@ class PlanSweep(Callback):
         try:
             _expand_tilde(config)
             if sweeper.endswith("BasicSweeper"):
-                for cell in _checked(config, _grid(_values(config, is_tuning=False))):
-                    get_output_path(cell.settings, create=cell.settings.mode == "train" and cell.is_foreseen)
+                planned = _checked(config, _grid(_values(config, is_tuning=False)))
+                cells = [cell.settings for cell in planned if cell.is_foreseen]
+                for settings in cells:
+                    Cell(settings).check_is({"identity": _identity(settings)}, unknown=(CONTENTS, "init"))
+                for settings in cells:
+                    get_output_path(settings, create=settings.mode == "train")
             elif sweeper.endswith("OptunaSweeper"):
                 _checked(config, _one_at_a_time(_values(config, is_tuning=True)))
         except (ExperimentError, HydraException, OmegaConfBaseException) as error:
@@ -111,7 +115,10 @@ def _checked(config: DictConfig, choices: list[Choice]) -> list[_Planned]:
         groups = frozenset(composed.hydra.runtime.choices)
         cells.append(_Planned(choice, settings, groups, not re.search(r"\$\{now:|job\.id", text)))
     _check_folders_are_distinct(cells)
-    _rehearse([cell.settings for cell in cells], is_here=config.hydra.launcher["_target_"].endswith("BasicLauncher"))
+    if len(cells) > 1:  # Hydra goes on after a job has failed.
+        _rehearse(
+            [cell.settings for cell in cells], is_here=config.hydra.launcher["_target_"].endswith("BasicLauncher")
+        )
     return cells
 
 
@@ -157,9 +164,9 @@ def _identity(settings: AttrDict) -> dict[str, Any]:
 
 
 def _rehearse(cells: list[AttrDict], *, is_here: bool) -> None:
-    """Makes the built-in data of the later cells, and where they will run on this machine their Trainers and models."""
+    """Makes the built-in data of the cells, and where they will run on this machine their Trainers and models."""
     if is_here:
-        for settings in {repr(cell.trainer): cell for cell in cells[1:]}.values():
+        for settings in {repr(cell.trainer): cell for cell in cells}.values():
             trainers.fitting_trainer(settings, ".", False, [])
     for settings in _most_demanding(cells):
         data = building.build_data(settings)
@@ -167,8 +174,8 @@ def _rehearse(cells: list[AttrDict], *, is_here: bool) -> None:
             building.build_model(settings, data)
 
 
-def _most_demanding(cells: list[AttrDict]) -> Iterator[AttrDict]:
-    """Of the cells with the same classes and model, the one with the most shots. The first cell checks itself."""
+def _most_demanding(cells: list[AttrDict]) -> list[AttrDict]:
+    """Of the cells with the same classes and model, the one with the most shots."""
     chosen: dict[str, AttrDict] = {}
     for cell in sorted(cells, key=lambda cell: -cell.dataset.novel_settings.k_shot):
         if cell.dataset["_target_"].startswith("lit_layerstats."):
@@ -176,4 +183,4 @@ def _most_demanding(cells: list[AttrDict]) -> Iterator[AttrDict]:
             drawn = (novel.n_way, novel.shuffle_seed) if cell.phase == "novel" and novel.get("n_way") else None
             dataset = cell.dataset | {"novel_settings": drawn}
             chosen.setdefault(repr((cell.phase, cell.init in WITHOUT_A_BASE, dataset, cell.model)), cell)
-    return (cell for cell in chosen.values() if cell is not cells[0])
+    return list(chosen.values())

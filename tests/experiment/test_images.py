@@ -69,9 +69,12 @@ def plant(*folders, count=4):
             Image.fromarray(generator.integers(0, 255, (8, 8), np.uint8)).save(f"{name}/{index}.bmp")
 
 
-@pytest.mark.parametrize("layout", ["t/{split}/{pet}", "t/data/pets_{split}/{pet}", "t/{pet}/{split}"])
+@pytest.mark.parametrize(
+    "layout", ["t/{split}/{pet}", "t/data/pets_{split}/{pet}", "t/{split}_images/{pet}", "t/{pet}/{split}"]
+)
 def test_classes_are_split_and_not_the_folders_for_training_and_validation(layout):
     plant(*(layout.format(split=split, pet=pet) for split in ("Train", "val") for pet in ("ant", "bee", "cat", "dog")))
+    plant("t/test")
     base, novel = (folder("t", 0.5, **phase(name, 4)) for name in ("base", "novel"))
     assert (base.model_arguments["num_classes"], len(novel.shots)) == (2 * 4, 8)
     assert all(Path("t", shot).exists() and ("cat" in shot or "dog" in shot) for shot in novel.shots)
@@ -87,6 +90,13 @@ def test_a_class_in_both_phases_is_refused(arguments):
     plant("t/2019/cat", "t/2019/dog", "t/2020/Cat", "t/2020/eel")
     with pytest.raises(ValueError, match=r"both phases.*cat and (2020/)?Cat"):
         folder(*arguments, **phase("novel"))
+    assert len(folder(*arguments, **phase("novel"), same_names_differ=True).shots) == 2
+
+
+def test_folders_that_are_only_numbered_are_different_classes_and_so_are_two_kinds_of_train():
+    plant("t/a/0", "t/a/1", "t/a2/train", "t/a2/bullet_train", "t/b/0", "t/b/1")
+    assert "a/0 and b/0 count as different classes" in folder("t", ["b"], **phase("novel")).notes[0]
+    assert len(folder("t", ["a2"], **phase("novel")).shots) == 2
 
 
 def test_no_shot_has_a_test_images_pixels_and_an_image_of_two_classes_is_named():

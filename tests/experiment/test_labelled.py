@@ -11,7 +11,7 @@ from lit_layerstats.experiment.data.labelled import LabelledData
 from tests.experiment.cells import every, phase
 from tests.experiment.conftest import WORDS
 
-ROWS = [(f'{word} , é ; "{n}"', label) for n in range(4) for word, label in (("cat", "pet, small"), ("fish", "NA"))]
+ROWS = [(f'{word} , é ; "{n}"', label) for n in range(4) for word, label in (("cat", "pet, small"), ("fish", "wild"))]
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def load(encoder):
     def run(data, name="novel", k=2, n_way=None, **changes):
         Path("data").write_bytes(data.encode() if isinstance(data, str) else data)
         options = dict.fromkeys(["text_column", "label_column", "separator", "test_examples", "held_out"])
-        options |= {"quoted": True, "max_length": 64, "min_examples": 0, "tokenizer": encoder, "token_cache": "cache"}
+        options |= {"quoted": None, "max_length": 64, "min_examples": 0, "tokenizer": encoder, "token_cache": "cache"}
         return LabelledData("data", **options | changes, **phase(name, k, n_way=n_way))
 
     return run
@@ -49,9 +49,16 @@ SAVED = {
     "other names": table([(n, y, x) for n, (x, y) in enumerate(ROWS)], ("id", "Category", "review_text")),
     "unknown names": table([row[::-1] for row in ROWS], ("Art", "Satz")),
     "no header": table(header=None),
+    "no header, and a comma in each text": table(header=None, delimiter="|"),
+    "title with another separator": "# columns: text, label\n" + table(header=None, delimiter="\t"),
     "empty rows": "\n" + table().replace("\r\n", "\r\n,\r\n \r\n"),
     "title": "Pets, second batch\nexported today,\n\n" + table(delimiter=";"),
     "title of the table's width": "Pets, second batch\n" + table(),
+    "title that names columns": "Reviews, sentiment\n" + table(),
+    "title above unknown names": "Antworten, im Mai\n" + table(header=("Satz", "Art")),
+    "names that only hold a usual word": table(
+        [(n, *row, n) for n, row in enumerate(ROWS)], ("text_id", "body", "class", "label_score")
+    ),
     "quoted line breaks": table([(text.replace(" ", "\r\n", 2), label) for text, label in ROWS]),
     "decomposed accents": table().replace("é", "e\u0301"),
     "two files in one": table(ROWS[:3]) + table(ROWS[3:]),
@@ -75,8 +82,11 @@ def test_a_table_gives_the_same_examples_however_it_is_saved(load, how):
         (table(), {"label_column": "kind"}, r"no column 'kind'.*\['text', 'label'\]"),
         (table([(*row, "x") for row in ROWS], ("text", "topic", "class")), {}, "set dataset.label_column"),
         (table([(n, n % 2) for n in range(9)], ("id", "label")), {}, "set dataset.text_column"),
-        (table() + "cat, dog,NA\n", {}, "line 10 has 3 fields"),
-        (table() + '"cat,NA\ndog,NA\n', {}, "line 10: its quotes"),
+        (table() + "cat, dog,wild\n", {}, "line 10 has 3 fields"),
+        (table() + '"cat,wild\ndog,wild\n', {}, "line 10: its quotes"),
+        ('text\tlabel\n"cat\ta\ndog\tb\n12"\ta\n', {}, "line 2: a quote seems to swallow"),
+        (table() + '"cat,wild\ndog 12",wild\n', {}, "line 10: a quote seems to swallow"),
+        ('{"text": "\\ud83d", "label": 1}', {}, "line 1: 'text' holds half"),
         (json.dumps([{"text": "cat", "label": 1}]), {}, "JSON Lines needs one whole object"),
         ('{"text": "cat", "label": [1, 2]}', {}, "one label"),
         (table([(f"MKV{n}", n % 2) for n in range(9)]), {}, "100% of the tokens.*esm2"),
@@ -96,14 +106,22 @@ def test_options_settle_what_is_not_evident(load):
     assert "'rare'" in data.notes[-1]
 
 
+def test_without_a_header_no_field_is_taken_for_a_columns_name(load):
+    stars = "".join(f"{3 - n % 3},cat {n},{2 + n % 2}\n" for n in range(8))
+    assert examples(load(stars, text_column=2, label_column=3).test) == [(f"cat {n}", n % 2) for n in (2, 3, 6, 7)]
+    kinds = "".join(f"{('question', 'NA')[n % 2]},cat {n}\n" for n in range(8))
+    assert examples((data := load(kinds)).test) == [(f"cat {n}", n % 2) for n in (2, 3, 6, 7)]
+    assert "'NA' counts as a class" in data.notes[1]
+
+
 def test_repeats_by_tokens_are_counted_and_an_example_of_two_classes_is_named(load):
-    more = [(ROWS[0][0].replace(" ", ""), ROWS[0][1]), ROWS[3], ("dog", "NA"), ("dog", ROWS[0][1]), ("cat", "")]
+    more = [(ROWS[0][0].replace(" ", ""), ROWS[0][1]), ROWS[3], ("dog", "wild"), ("dog", ROWS[0][1]), ("cat", "")]
     data = load(table([*ROWS, *more]))
     assert examples(data.train) + examples(data.test) == examples((clean := load(table())).train) + examples(clean.test)
     assert data.notes[1:] == [
         "data: dropped 1 row without a text or a label: line 14",
         "data: dropped 2 repeats of earlier examples",
-        "data: dropped 1 example found in two classes: line 12 ('dog' as 'NA') and line 13 ('dog' as 'pet, small')",
+        "data: dropped 1 example found in two classes: line 12 ('dog' as 'wild') and line 13 ('dog' as 'pet, small')",
     ]
 
 
@@ -120,6 +138,7 @@ def test_held_out_classes_are_the_novel_ones(load):
         ("P{n}|{family}", None),
         ("{family}|P{n}", None),
         ("sp|P{n}|X{n}_HUMAN protein OS=Homo sapiens Family={family} PE={parity}", None),
+        ("P{n} {family} type=cds", None),
         ("P{n} [group={family}] [sex={parity}]", "group"),
         ("P{n} {parity} {family}", "3-"),
     ],
@@ -130,6 +149,12 @@ def test_a_fasta_headers_family_is_found(header, column):
     Path("data").write_text("".join(records))
     found = list(read_families("data", column, None)[1])
     assert [(example.text, example.label) for example in found] == [("MKVLA", family) for family in families]
+
+
+def test_a_record_without_a_family_hides_no_other_records():
+    headers = ["sp|P0", *(f"{('sp', 'tr')[n % 2]}|P{n} {'ab'[n // 5]}" for n in range(1, 9))]
+    Path("data").write_text("".join(f">{header}\nMKV\n" for header in headers))
+    assert [example.label for example in read_families("data", None, None)[1]] == ["", *"aaaabbbb"]
 
 
 @pytest.mark.parametrize("header", ["P{n}", "P{n} {parity} {half}"])

@@ -54,15 +54,31 @@ def test_init_takes_the_safetensors_of_the_encoder_alone(train, pets, encoder):
     assert results(f"file/{CELL}")["drift"] == results(f"labelled/{CELL}")["drift"]
 
 
+def test_half_precision_a_tilde_and_a_separator_are_taken_as_typed(train, pets, encoder, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path(encoder).parent))
+    train(pets, f"trainer.precision=bf16-true model.name=~/{Path(encoder).name} dataset.separator=, callbacks=none")
+    assert results(f"labelled/{CELL}")["accuracy"] == 1
+
+
+def test_an_encoder_that_was_saved_without_its_decoder_loads():
+    transformers.T5EncoderModel(transformers.T5Config(**SIZES, **KINDS["t5"])).save_pretrained("m")
+    assert PretrainedClassifier("m", num_classes=3, max_length=16, vocab_size=110, training={}).head.in_features == 16
+    with pytest.raises(ValueError, match="110 tokens"):
+        PretrainedClassifier("m", num_classes=3, max_length=16, vocab_size=111, training={})
+
+
 def test_a_class_too_small_for_a_later_cell_stops_the_sweep_before_the_first(train, pets):
-    assert "'cat' has 12" in train("-m", pets, "k_shot=1,16", fails=True)
+    assert "'cat' has 12" in train("-m", pets, "k_shot=16,1", fails=True)
     assert not Path("outputs").exists()
 
 
 def test_a_base_phase_may_not_have_seen_the_novel_classes(train, pets):
     assert "dataset.held_out" in train(pets, "init=base", fails=True)
     train(pets, "phase=base training.base.max_steps=2 callbacks=none")
-    assert "trained on these classes" in train(pets, "init=checkpoints/labelled/base", fails=True)
+    shutil.copy("pets.csv", "copy.csv")
+    assert "trained on these classes" in train(
+        pets, "init=checkpoints/labelled/base dataset.path=copy.csv dataset.max_length=9", fails=True
+    )
 
 
 @pytest.mark.filterwarnings("default::lit_layerstats._warnings.LayerStatsWarning")
@@ -75,7 +91,7 @@ def test_cells_from_before_and_after_the_data_or_the_weights_changed_are_not_poo
     save_file(
         {name: 2 * value for name, value in load_file("mine/model.safetensors").items()}, "mine/model.safetensors"
     )
-    assert "mine changed" in train(run, "shuffle_seed=2")
+    assert "/mine, " in train(run, "shuffle_seed=2")
     assert (
         len({word for word in command("summarize", "outputs").stdout.split() if word.endswith(":") and "@" in word})
         == 3
@@ -97,7 +113,7 @@ def test_any_encoder_or_decoder_classifies_whatever_the_padding_and_uses_all_tha
     transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **SIZES, **KINDS[kind])).save_pretrained(
         "m"
     )
-    model = PretrainedClassifier("m", num_classes=3, max_length=16, training={}).eval()
+    model = PretrainedClassifier("m", num_classes=3, max_length=16, vocab_size=12, training={}).eval()
     ids = torch.tensor([[4, 5, 6, 0, 0], [7, 8, 9, 10, 11]])
     output = model(ids, (ids > 0).long(), torch.tensor([0, 1]))
     torch.testing.assert_close(output.logits[:1], model(ids[:1, :3], torch.ones(1, 3).long()).logits)

@@ -93,6 +93,12 @@ def test_a_diverged_trial_ends_no_study(train):
     assert results("t1e+30/base")["loss"] is None
 
 
+def test_a_used_folder_stops_the_sweep_before_any_cell_joins_its_task(train):
+    train(QUICK, "phase=novel init=scratch")
+    assert "lr was" in train("-m", QUICK, "phase=novel init=scratch shuffle_seed=5,0 training.novel.lr=1", fails=True)
+    assert len(list(Path("outputs").rglob("shuffle_seed-*"))) == 1
+
+
 class Census(Callback):
     models, alive = weakref.WeakSet(), list[int]()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from lit_layerstats.experiment.errors import ExperimentError
 
+ROWS_LOOKED_AT = 1000
 # A role's own name wins. Without it, one of its other names is evident if it is the only one.
 _NAMES = {
     "text": "sentence sequence seq utterance review content body tweet message comment question query document "
@@ -29,27 +30,29 @@ class Wanted:
     text_column: str | int | None
     label_column: str | int | None
     separator: str | None
-    quoted: bool
+    quoted: bool | None
 
 
-def candidates(role: str, names: Sequence[str], given: str | int | None) -> list[int]:
+def candidates(role: str, names: Sequence[str], given: str | None) -> list[int]:
     """The places of the names that may have this role. Case, spaces and a plural's s don't count."""
     plain = [_plain(name) for name in names]
     if given is not None:
-        exact = [place for place, name in enumerate(names) if name.strip() == str(given)]
-        return exact or [place for place, name in enumerate(plain) if name == _plain(str(given))]
+        exact = [place for place, name in enumerate(names) if name.strip() == given]
+        return exact or [place for place, name in enumerate(plain) if name == _plain(given)]
     others = {_plain(name) for name in _NAMES[role].split()}
     own = [place for place, name in enumerate(plain) if name == role]
-    return own or [place for place, name in enumerate(plain) if name in others or role in name.split()]
+    return own or [place for place, name in enumerate(plain) if name in others or name.endswith(f" {role}")]
 
 
 def choose(path: str, names: Sequence[str], wanted: Wanted, rows: Sequence[Sequence[str]]) -> tuple[int, int]:
     """The places of the text and the label. Of two columns, the labels are the one that repeats itself in `rows`."""
     given = {"text": wanted.text_column, "label": wanted.label_column}
-    found = {role: candidates(role, names, name) for role, name in given.items()}
+    found = {}
     for role, name in given.items():
-        if not found[role] and isinstance(name, int) and 1 <= name <= len(names):
-            found[role] = [name - 1]
+        if isinstance(name, int):
+            found[role] = [name - 1] if 1 <= name <= len(names) else []
+        else:
+            found[role] = candidates(role, names, name)
         if not found[role] and name is not None:
             raise ExperimentError(f"{path} has no column {name!r} for dataset.{role}_column; it has {list(names)}")
     if len(used := [place for place in range(len(names)) if names[place].strip()]) == 2:

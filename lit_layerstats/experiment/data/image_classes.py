@@ -10,17 +10,36 @@ from lit_layerstats.experiment.data.splitting import held_out_of
 
 Classes = dict[str, list[Path]]
 
-_SPLIT = re.compile(r"(.*[ _-])?(train(ing)?|val(id|idation)?|test(ing)?|dev|eval(uation)?)([ _-]?(set|data|\d+))?")
+_SPLIT = re.compile(
+    r"(?<![a-z])((train(ing)?|val(id|idation)?|test(ing)?|dev|eval(uation)?)([ _-]?(set|data|\d+))?"
+    r"|(fold|split)[ _-]?\d+)(?![a-z])"
+)
+# A greater number, such as a WordNet id, names a class wherever it stands.
+_COUNTER = re.compile(r"(\D*)0*\d{1,3}")
 
 
 def merged(classes: Classes) -> Classes:
     """`train/cat` and `val/cat` are one class. Where such folders share no class, they stay groups of classes."""
+    alike = defaultdict(list)
+    for name in classes:
+        if "/" in name:
+            alike[_SPLIT.sub("*", name.lower()) if _SPLIT.search(name.lower()) else name].append(name.split("/"))
+    splits = {
+        (place, part)
+        for paths in alike.values()
+        for place, parts in enumerate(zip(*paths, strict=True))
+        for part in parts
+        if len(set(parts)) > 1 and _SPLIT.search(part.lower())
+    }
+    if not splits:
+        return classes
     joined: Classes = defaultdict(list)
     for name, files in classes.items():
-        parts = name.split("/")
-        place = next((place for place, part in enumerate(parts) if _SPLIT.fullmatch(part.lower())), None)
-        joined[name if place is None or len(parts) == 1 else "/".join(parts[:place] + parts[place + 1 :])] += files
-    return classes if len(joined) == len(classes) else dict(sorted(joined.items()))
+        # Images that lie loose in a folder such as `test` have no class.
+        if not _SPLIT.fullmatch(name.lower()):
+            kept = [part for place, part in enumerate(name.split("/")) if (place, part) not in splits]
+            joined["/".join(kept)] += files
+    return {name: joined[name] for name in sorted(joined) if name}
 
 
 def base_and_novel(classes: Classes, held_out: float | Sequence[str]) -> tuple[Classes, Classes]:
@@ -32,19 +51,18 @@ def base_and_novel(classes: Classes, held_out: float | Sequence[str]) -> tuple[C
     return {name: files for name, files in classes.items() if name not in novel}, novel
 
 
-def in_both(base: Classes, novel: Classes, among: Classes) -> list[str]:
-    """The pairs of a base folder and a novel one of `among` that go by one class's name."""
-    known = {own: name for name, own in _own_names(base).items()}
-    return [f"{known[own]} and {name}" for name, own in _own_names(novel).items() if own in known and name in among]
+def in_both(base: Classes, novel: Classes, among: Classes) -> tuple[list[str], list[str]]:
+    """The pairs of a base folder and a novel one of `among` with one name: those that name a class, and the others.
 
-
-def _own_names(classes: Classes) -> dict[str, str]:
-    """A class goes by its folder's name, with its parent's where that alone says nothing, as in `Greek/character01`."""
-    paths = {name: PurePosixPath(name.casefold()) for name in classes}
-    stems: dict[PurePosixPath, set[str]] = defaultdict(set)
-    for path in paths.values():
-        stems[path.parent].add(path.name.rstrip("0123456789"))
-    return {
-        name: str(path) if len(stems[path.parent]) == 1 and "" not in stems[path.parent] else path.name
-        for name, path in paths.items()
-    }
+    The others only count off their siblings, as `Greek/character01` and `Latin/character01` do.
+    """
+    known = {PurePosixPath(name).name.casefold(): name for name in base}
+    stems: dict[PurePosixPath, set[str | None]] = defaultdict(set)
+    for path in map(PurePosixPath, novel):
+        stems[path.parent].add(match[1] if (match := _COUNTER.fullmatch(path.name)) else None)
+    named, numbered = list[str](), list[str]()
+    for path in map(PurePosixPath, among):
+        if (twin := known.get(path.name.casefold())) is not None:
+            is_counter = len(stems[path.parent]) == 1 and None not in stems[path.parent] and str(path) not in base
+            (numbered if is_counter else named).append(f"{twin} and {path}")
+    return named, numbered

@@ -35,6 +35,7 @@ class ImageFolderData(ClassData):
         colour: bool,
         crop: bool,
         rotations: bool,
+        same_names_differ: bool = False,
         *,
         phase: str,
         novel_settings: Mapping[str, Any],
@@ -51,6 +52,11 @@ class ImageFolderData(ClassData):
             pool = whole = merged(find_classes(path))
         root, reader = Path(path).expanduser(), _Reader(base if is_novel else {})
         classes = _draw(pool, base, novel_settings, reader.is_of_the_base) if is_novel else base
+        named, numbered = list[str](), list[str]()
+        if not same_names_differ and (is_novel or novel_path is None):
+            named, numbered = in_both(base, pool, among=classes if is_novel else pool)
+        if named and is_novel:
+            raise ExperimentError(f"a class can't be in both phases, and {_as_one_class(named)}")
         files = [(name, file) for name, members in classes.items() for file in members]
         if not files:
             raise ExperimentError(f"dataset.held_out={held_out} leaves the {phase} phase no class")
@@ -63,8 +69,13 @@ class ImageFolderData(ClassData):
         super().__init__(images, labels, names, novel_settings if is_novel else None, batch_size=batch_size, seed=seed)
         if seen := [f"{_inside(root, file)} and {reader.copies[file]}" for _, file in files if file in reader.copies]:
             self.notes.append(f"found {counted(len(seen), 'novel image')} in a base class too: {some_of(seen)}")
-        if not is_novel and novel_path is None and (pairs := in_both(base, pool, among=pool)):
-            self.notes.append(f"the novel phase will be refused, since {_as_one_class(pairs)}")
+        if named:
+            self.notes.append(f"the novel phase will be refused, since {_as_one_class(named)}")
+        if numbered:
+            self.notes.append(
+                f"numbered folders such as {numbered[0]} count as different classes. If they are one class, it is in "
+                "both phases: put it in one folder"
+            )
         listing = [(_inside(root, file), file.stat().st_size) for members in whole.values() for file in members]
         self.made_from = {os.path.realpath(root): hashlib.sha256(ascii(listing).encode()).hexdigest()[:16]}
 
@@ -101,15 +112,13 @@ def _draw(pool: Classes, base: Classes, settings: Mapping[str, Any], is_of_the_b
     unseen = (name for name in shuffled(pool, settings["shuffle_seed"]) if not all(map(is_of_the_base, pool[name][:3])))
     chosen = {name: pool[name] for name in sorted(islice(unseen, n_way))}
     check_n_way(n_way, len(chosen))
-    if pairs := in_both(base, pool, among=chosen):
-        raise ExperimentError(f"a class can't be in both phases, and {_as_one_class(pairs)}")
     return chosen
 
 
 def _as_one_class(pairs: list[str]) -> str:
     return (
         f"these base and novel folders have one class's name: {some_of(pairs)}. Put each class in one folder, or "
-        "rename those that are different classes"
+        "if they are different classes pass dataset.same_names_differ=true"
     )
 
 

@@ -63,7 +63,7 @@ class LabelledData(StepData):
         text_column: str | int | None,
         label_column: str | int | None,
         separator: str | None,
-        quoted: bool,
+        quoted: bool | None,
         max_length: int,
         min_examples: int,
         test_examples: int | None,
@@ -94,7 +94,7 @@ class LabelledData(StepData):
         )
         store, classes = TokenStore(folder, facts), np.load(folder / "classes.npy")
         self.notes += [f"{path}: {note}" for note in facts["notes"]]
-        self.made_from = {os.path.realpath(os.path.expanduser(path)): facts["digest"]}
+        self.made_from = {os.path.realpath(os.path.expanduser(path)): facts["contents"]}
         members = self._common(members_of(classes, np.load(folder / "kept.npy"), facts["classes"]), min_examples)
         novel = novel_settings if phase == "novel" else None
         self.has_every_class = every_class_is_novel or held_out is None
@@ -109,8 +109,9 @@ class LabelledData(StepData):
         labels = np.array([numbers.get(name, -1) for name in facts["classes"]], np.int64)[classes]
         pad = next((token for token in (coder.pad_token_id, coder.eos_token_id) if token is not None), 0)
         self.train, self.test = (PaddedRows(store, part, labels[part], pad) for part in (train, test))
-        self.fingerprint = hashlib.sha256(facts["digest"].encode() + train.tobytes() + test.tobytes()).hexdigest()[:16]
-        self.model_arguments = {"num_classes": len(members), "max_length": length}
+        examples = f"{facts['contents']} {facts['digest']}".encode()
+        self.fingerprint = hashlib.sha256(examples + train.tobytes() + test.tobytes()).hexdigest()[:16]
+        self.model_arguments = {"num_classes": len(members), "max_length": length, "vocab_size": facts["vocab_size"]}
         self.conventions = {"tokenizer": coder, "pad_token_id": pad}
 
     def _common(self, members: dict[Hashable, Indices], least: int) -> dict[Hashable, Indices]:

@@ -15,6 +15,7 @@ from lit_layerstats.experiment.data.cache import Facts
 from lit_layerstats.experiment.data.columns import Example, Wanted
 from lit_layerstats.experiment.data.families import read_families
 from lit_layerstats.experiment.data.fasta import is_fasta
+from lit_layerstats.experiment.data.json_lines import is_json, read_json_lines
 from lit_layerstats.experiment.data.notes import counted, some_of
 from lit_layerstats.experiment.data.splitting import Screening, screen
 from lit_layerstats.experiment.data.tables import read_table
@@ -34,9 +35,12 @@ def write_examples(folder: Path, path: str, wanted: Wanted, tokenizer: Any, max_
     numbers: dict[str, int] = {}
     classes, digests, lacking, counts = array("q"), bytearray(), list[str](), np.zeros(3, np.int64)
 
+    contents, highest = hashlib.sha256(), [0]
+
     def texts() -> Iterator[str]:
         for example in _complete(examples, lacking):
             classes.append(numbers.setdefault(example.label, len(numbers)))
+            contents.update(f"{example.text}\n{example.label}\n".encode())
             yield example.text
 
     def batches() -> Iterator[Tokens]:
@@ -46,6 +50,7 @@ def write_examples(folder: Path, path: str, wanted: Wanted, tokenizer: Any, max_
             unknown = 0 if tokenizer.unk_token_id == tokenizer.eos_token_id else (ids == tokenizer.unk_token_id).sum()
             own = len(ids) - len(lengths) * tokenizer.num_special_tokens_to_add()
             counts[:] += (own, unknown, (lengths >= max_length).sum())
+            highest.append(int(ids.max(initial=0)))
             yield ids, lengths
 
     facts = write_tokens(folder, batches(), len(tokenizer))
@@ -55,23 +60,30 @@ def write_examples(folder: Path, path: str, wanted: Wanted, tokenizer: Any, max_
     if unknown > _MOST_UNKNOWN * tokens:
         raise ExperimentError(
             f"{unknown / tokens:.0%} of the tokens of {path} are unknown to {tokenizer.name_or_path}: set model.name "
-            "to a model of this kind of data, such as facebook/esm2_t6_8M_UR50D for proteins in upper case"
+            "to a model of this kind of data, such as facebook/esm2_t6_8M_UR50D for proteins in upper case, and check "
+            "that its tokenizer was saved with it"
         )
     screening = screen(digests, np.array(classes))
     np.save(folder / "classes.npy", classes)
     np.save(folder / "kept.npy", screening.kept)
-    notes = [f"{len(classes)} examples of {len(numbers)} classes, with {how}", *_spellings(list(numbers))]
+    notes = [f"{len(classes)} examples of {len(numbers)} classes, with {how}", *_doubtful(list(numbers))]
     if lacking:
         notes.append(f"dropped {counted(len(lacking), 'row')} without a text or a label: {some_of(lacking)}")
     if cut:
         notes.append(f"cut {counted(cut, 'example')} at {max_length} tokens; see dataset.max_length")
     notes += screening.notes(_described(path, wanted, screening).__getitem__)
-    digest = hashlib.sha256(facts["digest"].encode() + classes.tobytes()).hexdigest()[:16]
-    return facts | {"digest": digest, "classes": list(numbers), "notes": notes}
+    return facts | {
+        "contents": contents.hexdigest()[:16],
+        "vocab_size": max(highest) + 1,
+        "classes": list(numbers),
+        "notes": notes,
+    }
 
 
 def _read(path: str, wanted: Wanted, doing: str | None) -> tuple[str, Iterator[Example]]:
-    return read_families(path, wanted.label_column, doing) if is_fasta(path) else read_table(path, wanted, doing)
+    if is_fasta(path):
+        return read_families(path, wanted.label_column, doing)
+    return (read_json_lines if is_json(path) else read_table)(path, wanted, doing)
 
 
 def _complete(examples: Iterator[Example], lacking: list[str]) -> Iterator[Example]:
@@ -92,9 +104,11 @@ def _described(path: str, wanted: Wanted, screening: Screening) -> dict[int, str
     return {index: f"{own.place} ({own.text[:60]!r} as {own.label!r})" for index, own in examples if index in named}
 
 
-def _spellings(labels: list[str]) -> list[str]:
+def _doubtful(labels: list[str]) -> list[str]:
     alike = defaultdict(list)
     for label in labels:
         alike[label.casefold().removesuffix(".0")].append(repr(label))
     twins = [" and ".join(own) for own in alike.values() if len(own) > 1]
-    return [f"these labels differ only in spelling, and count as different classes: {some_of(twins)}"] if twins else []
+    notes = [f"these labels differ only in spelling, and count as different classes: {some_of(twins)}"] if twins else []
+    blanks = [label for label in labels if label.casefold() in ("na", "n/a", "nan", "null", "-1")]
+    return notes + [f"the label {label!r} counts as a class: empty it if it stands for no label" for label in blanks]

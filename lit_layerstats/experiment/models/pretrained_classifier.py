@@ -19,11 +19,18 @@ class PretrainedClassifier(Classifier):
 
     centre: Tensor
 
-    def __init__(self, name: str, *, num_classes: int, max_length: int, training: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, *, num_classes: int, max_length: int, vocab_size: int, training: Mapping[str, Any]
+    ) -> None:
         super().__init__(training)
         whole, missing = load_pretrained(name, "AutoModel", "an encoder or decoder")
         absent = {id(parameter) for path, parameter in whole.named_parameters() if path in missing}
-        self.model = whole.get_encoder() if whole.config.is_encoder_decoder else whole
+        self.model = whole.get_encoder() if hasattr(whole, "encoder") and hasattr(whole, "decoder") else whole
+        if vocab_size > (known := getattr(self.model.config, "vocab_size", vocab_size)):
+            raise ExperimentError(
+                f"{name} has {known} tokens, and its tokenizer gives the id {vocab_size - 1}: set model.tokenizer to "
+                "the one that it was trained with"
+            )
         if getattr(self.model.config, "use_cache", False):
             self.model.config.use_cache = False
         width = self._freeze_the_unused(name, max_length)
@@ -62,7 +69,7 @@ class PretrainedClassifier(Classifier):
         return (states.float() * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True)
 
     def _normalised(self, pooled: Tensor) -> Tensor:
-        return layer_norm(pooled - self.centre, pooled.shape[1:], eps=1e-12)
+        return layer_norm(pooled - self.centre, pooled.shape[1:], eps=1e-12).to(self.head.weight.dtype)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor | None = None) -> AttrDict:
         return self.classify(self._normalised(self._pooled(input_ids, attention_mask)), labels)
