@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from itertools import pairwise
 from traceback import walk_tb
 
 import hydra
@@ -13,7 +14,7 @@ from yaml import YAMLError
 
 from lit_layerstats.experiment.errors import ExperimentError
 
-_OVERRIDE = re.compile(r"[+~]*\w[\w./@-]*=|~\w[\w./@-]*$")
+_FLAGS_WITHOUT_A_VALUE = ("-m", "--multirun", "-r", "--run", "--resolve")
 _MISTAKES = (ExperimentError, HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError)
 # What Hydra and its plugins raise, outside any job, for a folder that can't be made or a setting that they can't use.
 _OF_HYDRAS_SETTINGS = (OSError, ValueError, AssertionError, AttributeError, NotImplementedError)
@@ -29,8 +30,7 @@ def main() -> None:
     """A mistake in the command or a config is one line; HYDRA_FULL_ERROR=1 shows its traceback."""
     wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
     os.environ["HYDRA_FULL_ERROR"] = "1"
-    # Hydra's parser fails on a flag between overrides, so the flags and their values go last.
-    sys.argv[1:] = sorted(map(_quoted, sys.argv[1:]), key=lambda argument: not _OVERRIDE.match(argument))
+    sys.argv[1:] = _for_hydra(sys.argv[1:])
     try:
         hydra.main("pkg://lit_layerstats.conf", "config", version_base="1.3")(_run_cell)()
     except (*_MISTAKES, *_OF_HYDRAS_SETTINGS, SystemExit) as raised:
@@ -45,10 +45,22 @@ def main() -> None:
         os.environ["HYDRA_FULL_ERROR"] = "1" if wants_traceback else "0"
 
 
+def _for_hydra(arguments: list[str]) -> list[str]:
+    """Its parser fails on a flag between overrides, so the flags and their values go last."""
+    overrides, flags = [], []
+    for before, argument in pairwise(["", *arguments]):
+        is_value = before.startswith("-") and "=" not in before and before not in _FLAGS_WITHOUT_A_VALUE
+        if argument.startswith("-") or is_value:
+            flags.append(argument)
+        else:
+            overrides.append(_quoted(argument))
+    return overrides + flags
+
+
 def _quoted(argument: str) -> str:
     """Hydra's grammar has no accents, brackets, tilde or separators in a bare value, and paths and tables do."""
     key, _, value = argument.partition("=")
-    if argument.startswith("-") or not value or value[0] in "'\"[{" or "${" in value:
+    if not value or value[0] in "'\"[{" or "${" in value:
         return argument
     if value.startswith("~") and "," in value:
         return f"{key}={','.join(_quoted(f'={part}')[1:] for part in value.split(','))}"
