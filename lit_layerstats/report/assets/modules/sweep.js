@@ -14,7 +14,9 @@ function chart(title, header, names, labels, estimateOf) {
     points: points[n].map((own) => own && { value: own.mean, interval: own.interval, remark: ` (n = ${own.n})` }),
   }));
   const rows = names.flatMap((name, n) =>
-    points[n].flatMap((own, i) => (own ? [[name, labels[i], own.n, own.mean, own.std, own.margin, ...(own.interval ?? [null, null])]] : [])),
+    points[n].flatMap((own, i) =>
+      own ? [[name, labels[i], own.n, own.mean, own.std, own.margin, ...(own.interval ?? [null, null])]] : [],
+    ),
   );
   return categoriesChart({
     title,
