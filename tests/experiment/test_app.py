@@ -109,6 +109,7 @@ def test_a_cut_off_checkpoint_is_passed_over_for_the_one_before(train):
     assert results("digits/base") == whole
 
 
+@pytest.mark.slow
 def test_a_path_is_the_same_however_it_is_written_and_from_wherever(train, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     Path("a.txt").write_text("\n".join(f"line {n}" for n in range(30)))
@@ -123,6 +124,7 @@ def test_a_path_is_the_same_however_it_is_written_and_from_wherever(train, monke
     assert "contents" in train(run, "dataset.path=a.txt", fails=True)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_is_called_pretrained_is_still_a_path(train):
     train(DIGITS)
     shutil.copytree("checkpoints/digits/base", "pretrained")

@@ -47,6 +47,7 @@ def test_one_command_gives_the_scores_the_baseline_and_the_drift(train, command,
     assert "init was pretrained" in train(pets, f"init={encoder}", fails=True)
 
 
+@pytest.mark.slow
 def test_init_takes_the_safetensors_of_the_encoder_alone(train, pets, encoder):
     train(pets, "callbacks=none")
     train(pets, f"callbacks=none task_name=file init={encoder}/model.safetensors")
@@ -54,6 +55,7 @@ def test_init_takes_the_safetensors_of_the_encoder_alone(train, pets, encoder):
     assert results(f"file/{CELL}")["drift"] == results(f"labelled/{CELL}")["drift"]
 
 
+@pytest.mark.slow
 def test_half_precision_a_tilde_and_a_separator_are_taken_as_typed(train, pets, encoder, monkeypatch):
     monkeypatch.setenv("HOME", str(Path(encoder).parent))
     train(pets, f"trainer.precision=bf16-true model.name=~/{Path(encoder).name} dataset.separator=, callbacks=none")
@@ -72,6 +74,7 @@ def test_a_class_too_small_for_a_later_cell_stops_the_sweep_before_the_first(tra
     assert not Path("outputs").exists()
 
 
+@pytest.mark.slow
 def test_a_base_phase_may_not_have_seen_the_novel_classes(train, pets):
     assert "dataset.held_out" in train(pets, "init=base", fails=True)
     train(pets, "phase=base training.base.max_steps=2 callbacks=none")
@@ -82,6 +85,7 @@ def test_a_base_phase_may_not_have_seen_the_novel_classes(train, pets):
 
 
 @pytest.mark.filterwarnings("default::lit_layerstats._warnings.LayerStatsWarning")
+@pytest.mark.slow
 def test_cells_from_before_and_after_the_data_or_the_weights_changed_are_not_pooled(train, command, pets, encoder):
     shutil.copytree(encoder, "mine")
     run = f"{pets} model.name=mine callbacks=none"

@@ -84,6 +84,7 @@ def test_optuna_is_given_each_cells_score(train, direction, score, best):
     assert found["best_value"] == best(results(f"t{number}/base")[score] for number in range(3))
 
 
+@pytest.mark.slow
 def test_a_diverged_trial_ends_no_study(train):
     train(
         QUICK,
@@ -93,6 +94,7 @@ def test_a_diverged_trial_ends_no_study(train):
     assert results("t1e+30/base")["loss"] is None
 
 
+@pytest.mark.slow
 def test_a_used_folder_stops_the_sweep_before_any_cell_joins_its_task(train):
     train(QUICK, "phase=novel init=scratch")
     assert "lr was" in train("-m", QUICK, "phase=novel init=scratch shuffle_seed=5,0 training.novel.lr=1", fails=True)
@@ -109,6 +111,7 @@ class Census(Callback):
             raise MemoryError("full")
 
 
+@pytest.mark.slow
 def test_no_model_outlives_its_cell_even_if_that_failed(train):
     gc.disable()
     try:
@@ -130,6 +133,7 @@ class Net(PatchClassifier):
 
 
 @pytest.mark.filterwarnings("default::lit_layerstats._warnings.LayerStatsWarning")
+@pytest.mark.slow
 def test_cells_from_before_and_after_an_edit_of_the_users_code_are_not_pooled(train, command, monkeypatch):
     def run(seed, parts):
         Path("own_parts.py").write_text(parts)
