@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import sys
@@ -17,6 +18,12 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_SILENT="true",
 )
+
+
+def pytest_collection_finish():
+    """The app and transformers' Trainer collect garbage for each run. This spares them all that the tests imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

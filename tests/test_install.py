@@ -43,12 +43,16 @@ def run(*arguments, fails=False):
 @pytest.fixture(scope="module")
 def commands(tmp_path_factory):
     run(sys.executable, "-m", "venv", folder := tmp_path_factory.mktemp("venv"))
-    return folder / "bin"
+    # Compiling all that pip installs would take minutes, so the commands compile and keep what they import.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        yield folder / "bin"
 
 
 def install(commands, *requirements):
     run(commands / "pip", "uninstall", "--yes", "lit-layerstats")
-    run(commands / "pip", "install", "--constraint", ROOT / "constraints.txt", "torch==2.13.0", *requirements)
+    options = ["--no-compile", "--constraint", ROOT / "constraints.txt"]
+    run(commands / "pip", "install", *options, "torch==2.13.0", *requirements)
 
 
 @pytest.fixture(scope="module")
