@@ -2,7 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Unlike pip, this compiles on every core. It fails on the few files that libraries ship for newer Pythons.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 CORE_TESTS := tests/summary/test_kernels.py tests/layout/test_discovery.py tests/metrics tests/storage \
 	tests/batches/test_analysis.py tests/experiment/test_parts.py \
 	$(addprefix tests/callbacks/test_,sources.py trainer_settings.py promises.py findings.py batch_monitor.py optimizers.py) \
@@ -10,7 +12,7 @@ CORE_TESTS := tests/summary/test_kernels.py tests/layout/test_discovery.py tests
 LIBRARIES := scvi-tools neuralforecast darts pytorch-forecasting chemprop torch_geometric \
 	bitsandbytes torchao compressed-tensors peft transformers accelerate
 
-.PHONY: demo test test-slow test-gpu test-deepspeed test-libraries test-oldest lint
+.PHONY: demo test test-slow test-exhaustive test-gpu test-deepspeed test-libraries test-oldest lint
 
 demo: $(VENV)/.base
 	$(BIN)/lit-layerstats demo
@@ -19,7 +21,10 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'slow and not exhaustive'
+
+test-exhaustive: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m exhaustive
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -q -rs -m gpu tests/gpu tests/summary
@@ -54,12 +59,15 @@ lint: $(VENV)/.dev
 $(VENV)/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch==2.13.0 --editable .
+	$(COMPILE)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) --editable '.[dev]'
+	$(COMPILE)
 	touch $@
 
 $(VENV)/.deepspeed: $(VENV)/.dev
 	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(INSTALL) deepspeed ninja
+	$(COMPILE)
 	touch $@

@@ -78,6 +78,7 @@ def test_a_callbacks_checkpoint_state_of_format_1_loads():
         assert callback.state_dict() == state
 
 
+@pytest.mark.slow
 def test_importing_loads_nothing_heavy_beyond_what_lightning_does():
     code = "import sys, lightning; old = set(sys.modules); from lit_layerstats import *; print(*set(sys.modules) - old)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

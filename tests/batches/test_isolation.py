@@ -17,6 +17,7 @@ def places(report):
     return [(problem.code, problem.row, problem.index) for problem in report.problems]
 
 
+@pytest.mark.slow
 def test_distilgpt2_leaks_unless_it_has_no_cache_and_no_mask():
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     ones = {"attention_mask": torch.ones(1, 7, dtype=torch.long), "use_cache": False}

@@ -111,7 +111,9 @@ def on_one_process():
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if world > 2 else name for name, (world, *_) in CASES.items()]
+)
 def test_every_strategy_gives_the_values_of_one_process(name, accumulation):
     for steps in run_on_ranks(fit_case, CASES[name][0], name, accumulation):
         assert_same_steps(steps, on_one_process(), rel=1e-3)

@@ -60,6 +60,7 @@ def graphs_and_bits(task, how, *callbacks, data=None):
     return graphs, [parameter.tolist() for parameter in task.parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [whole, in_place, training_step, blocks, wrapped_blocks])
 @pytest.mark.parametrize("block", [Overriding, Breaking, hooked])
 def test_any_block_compiles_to_the_same_graphs_and_bits(block, how):

@@ -38,6 +38,7 @@ def test_the_novel_phase_says_how_to_make_its_base(train):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_seeds_pick_the_shots_and_the_training(train):
     train(DIGITS)
     train("-m", NOVEL, "k_shot=1 shuffle_seed=0,1 run=null,0 init=base,scratch")

@@ -18,6 +18,7 @@ def tasks():
     return sorted(path.parts[1] for path in Path("outputs").rglob("results.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sweep", "made"),
     [

@@ -9,6 +9,7 @@ from torch import nn
 from tests.health.runs import KINDS, Run, adam, conv, findings, mlp, transformer
 
 STEP = 29
+EVERY_KIND = [kind if kind == "MLP" else pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS]
 
 
 def on_output(run, change):
@@ -99,7 +100,7 @@ WHEN = {
 
 
 @pytest.mark.parametrize("every", [10, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", EVERY_KIND)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_named_once_with_its_layer(fault, kind, every):
     plant, name, source = FAULTS[fault]
@@ -111,9 +112,9 @@ def test_a_fault_is_named_once_with_its_layer(fault, kind, every):
 
 
 @pytest.mark.parametrize("lr", [0.03, 0.1, 1.0])
-@pytest.mark.parametrize("kind", [transformer, conv, mlp])
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_a_whole_model_at_too_high_a_rate_is_one_finding(kind, lr):
-    found = findings(Run(kind, partial(adam, lr=lr)), 60)
+    found = findings(Run(KINDS[kind], partial(adam, lr=lr)), 60)
     assert [finding.name for finding in found] == ["update_too_large"], found
 
 

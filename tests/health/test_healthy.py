@@ -188,14 +188,23 @@ PRETRAINED = {
 }
 
 
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.slow) if name.startswith(("conv", "trans")) else name for name in QUICK],
+)
 def test_a_healthy_run_gives_no_finding(name):
     assert findings(QUICK[name](0), STEPS) == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("every", "seed"), [(50, 0), (1, 1), (50, 2)])
-@pytest.mark.parametrize("name", QUICK | OTHERS | RECIPES)
+@pytest.mark.parametrize(
+    ("name", "every", "seed"),
+    [
+        pytest.param(name, every, seed, marks=[] if is_routine else pytest.mark.exhaustive)
+        for name in QUICK | OTHERS | RECIPES
+        for every, seed, is_routine in [(50, 0, True), (1, 1, name in QUICK), (50, 2, False)]
+    ],
+)
 def test_nor_does_it_at_any_interval_or_seed(name, every, seed):
     assert findings((QUICK | OTHERS | RECIPES)[name](seed), STEPS, every) == []
 

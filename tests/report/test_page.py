@@ -116,6 +116,7 @@ def test_names_stay_text_in_the_page_and_in_a_spreadsheet(show):
     assert set(numbers(show("runs/<b>one"), "=1+1").series) == {"'=1+1"}
 
 
+@pytest.mark.slow
 def test_of_many_runs_it_says_how_many_are_drawn_and_tells_them_apart(show):
     for fold in range(8):
         hyperparameters = {"fold": fold, "lr": 0.1}

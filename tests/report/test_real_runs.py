@@ -51,6 +51,7 @@ def test_a_healthy_run_opens_on_its_verdict_and_leads_down_to_a_tensors_exact_nu
     assert figure(page, "update ratio inside layer_1/mlp").is_visible()
 
 
+@pytest.mark.slow
 def test_all_charts_share_the_cursor_and_the_zoom(show, healthy):
     page = show(healthy)
     (plot := figure(page, "loss").locator(".u-over")).hover()
@@ -102,6 +103,7 @@ def test_a_histogram_counts_every_element_where_it_lies(show, healthy):
     assert top["from"] < stored(healthy, "weight", "layer_0", "max")[29] <= top["to"]
 
 
+@pytest.mark.slow
 def test_two_runs_overlay_or_show_as_a_ratio_with_where_they_part(show, healthy):
     shutil.copytree(healthy, "runs/good")
     page = show("runs/good", run("runs/changed", scale_a_gradient))

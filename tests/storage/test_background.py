@@ -83,6 +83,7 @@ def test_a_full_queue_makes_the_caller_wait_and_drops_nothing():
     assert (done, max(behind) <= 1 + background.MOST_WAITING_BYTES // (10 << 20)) == (list(range(50)), True)
 
 
+@pytest.mark.slow
 def test_a_watcher_that_is_still_open_at_exit_writes_what_was_queued():
     subprocess.run([sys.executable, "-c", AT_EXIT], check=True)
     assert set(load_history("history")["step"]) == set(range(7))

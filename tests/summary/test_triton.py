@@ -10,15 +10,11 @@ import pytest
 pytest.importorskip("triton")
 
 SUITES = ["test_kernels.py", "test_repeating.py", "test_triton_edges.py"]
-# Words from the names of the tests that take the interpreter longest.
-LONGEST = "pool_merges or the_change_is or read_again or each_call or mixed_types or changes_along or any_split"
 
 
-@pytest.mark.parametrize(
-    "chosen", [pytest.param(f"not ({LONGEST})", id="most"), pytest.param(LONGEST, id="longest", marks=pytest.mark.slow)]
-)
-def test_the_shared_suites_pass_in_the_interpreter(chosen):
+@pytest.mark.slow
+def test_the_shared_suites_pass_in_the_interpreter():
     suites = [str(Path(__file__).with_name(name)) for name in SUITES]
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", chosen, *suites]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *suites]
     result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-5000:]

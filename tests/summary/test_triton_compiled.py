@@ -94,6 +94,7 @@ def names(launches):
     return [kernel.name for kernel in launches]
 
 
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_the_common_kernels_are_lean(launches):
     x = torch.zeros(4, 16, dtype=torch.bfloat16)
     scan([Item(x)])
@@ -106,7 +107,7 @@ def test_the_common_kernels_are_lean(launches):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.exhaustive), 90])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_variant_compiles_and_is_lean(launches, architecture, dtype):
     memory = torch.zeros(65, dtype=dtype)
