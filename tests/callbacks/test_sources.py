@@ -182,6 +182,7 @@ def compile_step(task, backend):
 
 @pytest.mark.parametrize("checks", [True, False], ids=["sampled from the start", "compiled before sampling"])
 @pytest.mark.parametrize("how", [compile_whole, compile_step, compile_blocks, wrap_blocks])
+@pytest.mark.slow
 def test_a_compiled_model_never_recompiles_and_gives_activations_or_one_warning(how, checks):
     watcher, plain = full_monitor(checks=checks, detail="layer"), full_monitor(detail="layer")
     losses, graphs, said = compiled_run(how, watcher)

@@ -146,6 +146,7 @@ def fit_sharded():
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("ranks")
 def test_lightnings_checkpoint_from_two_ranks_is_put_together(inspect):
     run_on_ranks(fit_sharded, 2)
     assert {"meta.pt", "__1_0.distcp"} < set(os.listdir("last.ckpt"))

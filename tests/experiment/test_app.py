@@ -87,6 +87,7 @@ class Crash(Callback):
 
 
 @pytest.mark.parametrize("interval", [2, 100])
+@pytest.mark.slow
 def test_a_cell_that_crashed_ends_as_if_it_had_not(train, interval):
     with pytest.raises(MemoryError):
         train(DIGITS, f"checkpoint_every_n_steps={interval} +callbacks.crash._target_={__name__}.Crash")

@@ -91,6 +91,7 @@ def test_weights_that_are_changed_by_hand_have_their_update(through_data):
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["the optimizer", "the whole step"])
+@pytest.mark.slow
 def test_a_compiled_step_has_its_gradients_and_update_and_the_same_graphs(whole):
     def run(is_watched):
         torch.compiler.reset()

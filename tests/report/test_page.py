@@ -17,6 +17,7 @@ from lit_layerstats.storage.writer import HistoryWriter
 from tests.report.reading import figure, numbers, pixels, readout
 from tests.storage.samples import finding, stats
 
+pytestmark = pytest.mark.slow
 HOSTILE = "</script><img src=x onerror=alert(1)><b>"
 HEATMAP, BRIGHTEST = "grad rms inside the model", (253, 231, 37, 255)
 
@@ -49,7 +50,7 @@ def steps_of(line, last):
     return np.linspace(-margin, last + margin, len(line))
 
 
-@pytest.mark.parametrize("room", [pytest.param(10_000_000, marks=pytest.mark.slow), 100_000])
+@pytest.mark.parametrize("room", [10_000_000, 100_000])
 def test_a_spike_is_at_its_own_step_at_every_width(show, monkeypatch, room):
     monkeypatch.setattr(contents, "_ROOM", room)
     write_run("run", range(1900), spike=1201)
@@ -116,7 +117,6 @@ def test_names_stay_text_in_the_page_and_in_a_spreadsheet(show):
     assert set(numbers(show("runs/<b>one"), "=1+1").series) == {"'=1+1"}
 
 
-@pytest.mark.slow
 def test_of_many_runs_it_says_how_many_are_drawn_and_tells_them_apart(show):
     for fold in range(8):
         hyperparameters = {"fold": fold, "lr": 0.1}
@@ -170,7 +170,6 @@ def test_a_sweeps_folder_gives_the_shot_curve_and_the_drift(show):
     assert "5-shot/shuffle_seed-1: missing" in page.inner_text("#verdict")
 
 
-@pytest.mark.slow
 def test_a_long_run_of_a_deep_model_fits_in_15_megabytes_with_its_spike(show):
     write_run("run", range(10_000), layers=100, spike=7321)
     rows = numbers(show("run"), HEATMAP)

@@ -115,6 +115,7 @@ def test_two_runs_overlay_or_show_as_a_ratio_with_where_they_part(show, healthy)
     assert drawn(page, "loss, as a ratio", "changed / good")[CHANGED] == 1
 
 
+@pytest.mark.slow
 def test_a_run_that_is_still_going_says_so(show):
     optimizer = adamw((net := Net()).parameters())
     with watch(net, optimizer, dirpath="run", verbose=False) as watcher:

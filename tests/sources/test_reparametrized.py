@@ -254,6 +254,7 @@ def on_ranks(is_sharded):
     return values, said if dist.get_rank() == 0 else None
 
 
+@pytest.mark.xdist_group("ranks")
 def test_ranks_count_a_decoded_weight_once_and_leave_out_a_sharded_one():
     (values, said), (others, _) = run_on_ranks(on_ranks, 2, False)
     assert (values["layer_0/size"], values["layer_0/zero_frac"], values["layer_1/effective/size"]) == (400, 0.9, 400)
