@@ -90,7 +90,9 @@ PRINTED = {
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.usefixtures("with_commands")
-@pytest.mark.parametrize("name", PRINTED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.exhaustive) if name == "few-shot.md" else name for name in PRINTED]
+)
 def test_a_pages_commands_run_as_written(name):
     prepare, patterns = PRINTED[name]
     write_files()

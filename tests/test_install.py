@@ -72,7 +72,7 @@ def test_the_base_install_runs_without_any_extra(commands, sources):
     assert "[nonfinite] layer_2" in run(commands / "lit-layerstats", "demo", "--fault", "nonfinite")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_an_install_runs_the_demo_watch_the_report_and_the_first_cell_of_the_manuals_sweep(commands, sources, source):
     install(commands, sources[source], "transformers")
     assert "[nonfinite] layer_2" in run(commands / "lit-layerstats", "demo", "--fault", "nonfinite")

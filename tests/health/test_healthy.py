@@ -210,6 +210,7 @@ def test_nor_does_it_at_any_interval_or_seed(name, every, seed):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_nor_does_fine_tuning(name):
     assert findings(PRETRAINED[name](0), 30, every=1) == []

@@ -34,6 +34,7 @@ class FineTuning(Recipe):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_five_loops_give_the_same_statistics_and_the_loss_bits_of_an_unwatched_run(monkeypatch):
     monkeypatch.setenv("LIT_LAYERSTATS_BACKEND", "numba")
     steps = {}
