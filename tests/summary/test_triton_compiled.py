@@ -43,7 +43,8 @@ def launches(architecture, monkeypatch):
         assert all(type(count) is int and 0 < count < 2**31 for count in grid)
         kernels.append(run(self, *arguments, grid=grid, warmup=True, **options))
 
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    slot = "_active" if hasattr(triton.runtime.driver, "_active") else "active"  # It depends on Triton's version.
+    monkeypatch.setattr(triton.runtime.driver, slot, driver)
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     return kernels
 
@@ -51,7 +52,8 @@ def launches(architecture, monkeypatch):
 def inspect(kernel):
     """Its registers for each thread, its bytes of spilled registers, and the machine code of its innermost loops."""
     Path("kernel.cubin").write_bytes(kernel.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", "kernel.cubin"]
+    bundled = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    command = [bundled, "-res-usage", "-sass", "kernel.cubin"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     code = {int(place, 16): line for place, line in re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(.*?);", text)}
     jumps = [(int(to, 16), place) for place, line in code.items() for to in re.findall(r"BRA.*0x([0-9a-f]+)", line)]
@@ -61,9 +63,15 @@ def inspect(kernel):
     return registers, spilled, ["\n".join(line for at, line in code.items() if a <= at <= b) for a, b in innermost]
 
 
+def constants(kernel):
+    """By the names of their arguments."""
+    arguments = kernel.src.fn.arg_names
+    return {key if isinstance(key, str) else arguments[key[0]]: value for key, value in kernel.src.constants.items()}
+
+
 def check(kernel):
     """What the kernel's speed rests on."""
-    chosen = {kernel.src.fn.arg_names[index]: value for (index,), value in kernel.src.constants.items()}
+    chosen = constants(kernel)
     assert all(name.isupper() for name in chosen), "Triton compiled for the value of an ordinary argument"
     registers, spilled, loops = inspect(kernel)
     wide = [loop for loop in loops if "LDG.E.128" in loop]
@@ -101,7 +109,7 @@ def test_the_common_kernels_are_lean(launches):
     gather([x], True)
     triton_backend.Collector(1, CPU, None, True).add(0, x, None)
     assert names(launches) == ["summarize_jobs", "merge_parts", "gather_jobs", "summarize_tensor", "count_tensor"]
-    assert launches[0].src.constants[(8,)] is launches[3].src.constants[(11,)] is True  # WIDE
+    assert constants(launches[0])["WIDE"] is constants(launches[3])["WIDE"] is True
     for kernel in launches:
         check(kernel)
 

@@ -98,7 +98,8 @@ def _quickly(
     WIDE: tl.constexpr,
 ):
     """Whether float32 sums of the chunk can be trusted, and those sums. They are of powers of `(x - pivot) / unit`."""
-    ITEMSIZE: tl.constexpr = values.dtype.element_ty.primitive_bitwidth // 8
+    # Before Triton 3.4, a kernel can't compute with a type's width. Float64 never comes here.
+    ITEMSIZE: tl.constexpr = 4 if values.dtype.element_ty == tl.float32 else 2
     COLUMNS: tl.constexpr = 16 // ITEMSIZE if WIDE else 1
     ROWS: tl.constexpr = WIDE_ROWS if WIDE else NARROW_ROWS
     # The body is made of whole rows. A few elements may lie before it, in the head, and a few after it.
