@@ -12,7 +12,7 @@ CORE_TESTS := tests/summary/test_kernels.py tests/layout/test_discovery.py tests
 LIBRARIES := scvi-tools neuralforecast darts pytorch-forecasting chemprop torch_geometric \
 	bitsandbytes torchao compressed-tensors peft transformers accelerate
 
-.PHONY: demo test test-slow test-exhaustive test-gpu test-deepspeed test-libraries test-oldest lint
+.PHONY: demo test test-slow test-exhaustive test-device test-gpu test-deepspeed test-libraries test-oldest lint
 
 demo: $(VENV)/.base
 	$(BIN)/lit-layerstats demo
@@ -25,6 +25,13 @@ test-slow: $(VENV)/.dev
 
 test-exhaustive: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m exhaustive
+
+# A process can have only one kind of stand-in device, so each kind gets its own.
+test-device: $(VENV)/.dev
+	$(MAKE) -j 2 --output-sync test-device-cuda test-device-mps
+
+test-device-%: $(VENV)/.dev
+	STANDIN=$* $(BIN)/pytest -q tests/device
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -q -rs -m gpu tests/gpu tests/summary

@@ -1,0 +1,25 @@
+"""These tests run on the stand-in device, which needs a process of its own: see `make test-device`."""
+
+import os
+
+import pytest
+
+if "STANDIN" in os.environ:
+    from tests.device import standin
+else:
+    collect_ignore_glob = ["*.py"]
+
+
+def pytest_runtest_setup(item):
+    needed = item.get_closest_marker("only_on")
+    if needed and needed.args[0] != standin.KIND:
+        pytest.skip(f"only on {needed.args[0]}")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only_on(kind): needs the stand-in to be `cuda`, or `mps`")
+
+
+@pytest.fixture
+def device():
+    return standin.KIND
