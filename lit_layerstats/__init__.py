@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from lit_layerstats.storage.history import load_history, load_scalars
     from lit_layerstats.wiring import check_wiring
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchMonitor",
