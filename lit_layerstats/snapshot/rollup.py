@@ -11,6 +11,7 @@ from lit_layerstats.layout.types import Scope
 from lit_layerstats.snapshot.caching import by_identity
 from lit_layerstats.snapshot.types import Floats, SourceStats
 from lit_layerstats.summary import WIDTH, HostGroups, statistics_of_columns
+from lit_layerstats.summary.buckets import BucketCounts
 
 # Tables are rolled up together until they have this many rows, which keeps the work within a CPU's cache.
 _ROWS_AT_ONCE = 4096
@@ -24,7 +25,9 @@ def roll_up(table: Tensor, scopes: tuple[Scope, ...]) -> SourceStats:
 
 def roll_up_many(tables: Sequence[Floats], scopes: tuple[Scope, ...]) -> list[SourceStats]:
     """`roll_up` for tables of the same rows, such as those of many steps, in little more time than for one."""
-    groups, at_once, found = _groups(scopes), max(1, _ROWS_AT_ONCE // max(1, len(tables[0]))), []
+    groups = _groups(scopes)
+    at_once = max(1, _ROWS_AT_ONCE // max(1, len(tables[0])))
+    found = []
     for start in range(0, len(tables), at_once):
         some = tables[start : start + at_once]
         merged = groups.merge(np.stack([table[:, :WIDTH].T for table in some], 1))
@@ -33,8 +36,9 @@ def roll_up_many(tables: Sequence[Floats], scopes: tuple[Scope, ...]) -> list[So
             if table.shape[1] == WIDTH:
                 found.append(SourceStats(scopes, dict(zip(columns, own, strict=True))))
             else:
-                buckets = groups.add_counts(table[:, WIDTH:])
-                found.append(SourceStats(scopes, statistics_of_columns(merged[:, index], buckets), buckets))
+                of_rows = BucketCounts.of(table)
+                histograms = BucketCounts(of_rows.buckets, groups.add_counts(of_rows.counts))
+                found.append(SourceStats(scopes, statistics_of_columns(merged[:, index], histograms), histograms))
     return found
 
 

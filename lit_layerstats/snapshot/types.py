@@ -4,11 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lit_layerstats.layout.types import Layout, Scope
+from lit_layerstats.layout.types import Detail, Layout, Scope
+from lit_layerstats.snapshot.caching import by_identity
 from lit_layerstats.snapshot.evidence import BatchFault, Load, LossGraph, Modes, Replicas, Stray, Trail, UnitCount
 from lit_layerstats.snapshot.evidence import Flags as Flags
 from lit_layerstats.snapshot.evidence import Floats as Floats
+from lit_layerstats.summary.buckets import BucketCounts
+
+
+@by_identity
+def _shown_at(scopes: tuple[Scope, ...], detail: Detail) -> tuple[NDArray[np.intp], list[str]]:
+    rows = [row for row, scope in enumerate(scopes) if scope.is_shown_at(detail)]
+    return np.array(rows, np.intp), [scopes[row].name for row in rows]
 
 
 @dataclass(frozen=True)
@@ -22,9 +31,13 @@ class SourceStats:
 
     scopes: tuple[Scope, ...]
     values: Mapping[str, Floats]
-    histograms: Floats | None = None
+    histograms: BucketCounts | None = None
     logged: tuple[str, ...] | None = None
     """The statistics that every scope logs, unless `stats=` names some of them. With None, `stats=` alone decides."""
+
+    def shown_at(self, detail: Detail) -> tuple[NDArray[np.intp], list[str]]:
+        """The rows and names of the scopes down to `detail`."""
+        return _shown_at(self.scopes, detail)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ A magnitude's *level* comes from its float32 bits: four levels to an octave, eac
 exactly zero. The bucket is `ZERO_BUCKET + level` for a positive value and `ZERO_BUCKET - level` for a negative one.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -39,15 +41,51 @@ def bucket_edges() -> Array:
     return np.concatenate([-_TOPS[::-1], _TOPS])
 
 
-def histogram_statistics(counts: Array, absmin: Array, absmax: Array) -> dict[str, Array]:
-    """Quantiles of magnitude and shares that underflow, for rows of counts whose magnitudes lie within the bounds."""
-    # Few levels hold anything, so `running` has a column only for those and for level 0.
-    is_used = np.bincount(np.abs(np.flatnonzero(counts.any(0)) - ZERO_BUCKET), minlength=LEVELS + 1) > 0
-    is_used[0] = True
-    levels, column = np.flatnonzero(is_used), is_used.cumsum() - 1
-    running = (counts[:, ZERO_BUCKET + levels] + counts[:, ZERO_BUCKET - levels] * (levels > 0)).cumsum(1)
-    rows, total, zeros = np.arange(len(running)), running[:, -1], running[:, 0]
+@dataclass(frozen=True)
+class BucketCounts:
+    """Rows of counts on the host, without the buckets that are empty in all of them, as about nine in ten are."""
 
+    buckets: NDArray[np.intp]
+    """In ascending order."""
+    counts: Array
+    """`[rows, len(buckets)]`"""
+
+    @classmethod
+    def of(cls, table: Array) -> "BucketCounts":
+        """From rows that end with a count for every bucket."""
+        buckets = np.flatnonzero(table.max(0, initial=0)[-BUCKETS:])
+        return cls(buckets, table.take(buckets - BUCKETS, 1))
+
+    def __getitem__(self, rows: NDArray[np.intp]) -> "BucketCounts":
+        return BucketCounts(self.buckets, self.counts[rows])
+
+    def nonzero(self) -> tuple[NDArray[np.intp], NDArray[np.intp], Array]:
+        """The row, the bucket and the count of each entry over 0, row by row."""
+        places = np.flatnonzero(self.counts > 0)
+        rows, columns = np.divmod(places, max(1, len(self.buckets)))
+        return rows, self.buckets[columns], self.counts.take(places)
+
+    def by_level(self) -> tuple[NDArray[np.intp], Array]:
+        """Level 0 and the levels that hold anything, and each row's counts in them."""
+        signed = self.buckets - ZERO_BUCKET
+        levels = np.union1d(np.abs(signed), [0])
+        columns = levels.searchsorted(np.abs(signed))
+        negatives = signed.searchsorted(0)
+        counts = np.zeros((len(self.counts), len(levels)))
+        counts[:, columns[:negatives]] = self.counts[:, :negatives]
+        counts[:, columns[negatives:]] += self.counts[:, negatives:]
+        return levels, counts
+
+
+def histogram_statistics(histograms: BucketCounts, absmin: Array, absmax: Array) -> dict[str, Array]:
+    """Quantiles of magnitude and shares that underflow, for rows of counts whose magnitudes lie within the bounds."""
+    levels, counts = histograms.by_level()
+    running = counts.cumsum(1)
+    rows, total, zeros = np.arange(len(running)), running[:, -1], running[:, 0]
+    # For any level, the column of `running` that counts all up to it.
+    column = np.bincount(levels, minlength=LEVELS + 1).cumsum() - 1
+
+    # These three take several values for each row at once, with the rows along the last dimension.
     def bounds(level: NDArray[np.intp]) -> tuple[Array, Array, Array, Array]:
         """A level's range of magnitudes, the count below it and the count in it."""
         under = np.maximum(level - 1, 0)
@@ -56,7 +94,7 @@ def histogram_statistics(counts: Array, absmin: Array, absmax: Array) -> dict[st
         return low, high, below, running[rows, column[level]] - below
 
     def ranked(rank: Array) -> Array:
-        level = levels[np.argmax(running > rank[:, None], axis=1)]
+        level = levels[np.argmax(running > rank[..., None], axis=-1)]
         low, high, below, inside = bounds(level)
         estimate = np.where(rank >= total - 1, absmax, low + (high - low) * (rank - below + 0.5) / inside)
         return np.where(level > 0, estimate, 0.0)
@@ -67,11 +105,8 @@ def histogram_statistics(counts: Array, absmin: Array, absmax: Array) -> dict[st
         share: Array = (below + inside * part - zeros) / np.maximum(total - zeros, 1)
         return share
 
-    result = {}
-    for name, quantile in _QUANTILES.items():
-        position = quantile * np.maximum(total - 1, 0)
-        before, after = ranked(np.floor(position)), ranked(np.ceil(position))
-        result[name] = before + (after - before) * (position % 1)
-    result["underflow_fp16"] = share_up_to(np.full(len(rows), _FP16_UNDERFLOW))
-    result["underflow_fp8"] = share_up_to(absmax * _FP8_UNDERFLOW)
-    return result
+    positions = np.outer(list(_QUANTILES.values()), np.maximum(total - 1, 0))
+    before, after = ranked(np.array([np.floor(positions), np.ceil(positions)]))
+    quantiles = before + (after - before) * (positions % 1)
+    shares = share_up_to(np.array([np.full(len(rows), _FP16_UNDERFLOW), absmax * _FP8_UNDERFLOW]))
+    return dict(zip(HISTOGRAM_STATISTICS, [*quantiles, *shares], strict=True))

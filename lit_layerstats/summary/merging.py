@@ -147,9 +147,7 @@ class HostGroups:
 
     def add_counts(self, counts: Array) -> Array:
         """From one table's bucket counts to the groups'."""
-        merged = counts[self._firsts]
-        used = np.flatnonzero(counts.any(0))  # Most buckets are empty in every row.
-        narrow = counts[:, used]
-        for index, rows in zip(self._pooled, self._members, strict=True):
-            merged[index, used] = narrow[rows].sum(0)
+        merged = counts.take(self._firsts, 0)
+        for index, rows in zip(self._pooled.tolist(), self._members, strict=True):
+            np.add.reduce(counts.take(rows, 0), 0, out=merged[index])
         return merged

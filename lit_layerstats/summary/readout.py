@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from lit_layerstats.summary.buckets import Array, histogram_statistics
+from lit_layerstats.summary.buckets import Array, BucketCounts, histogram_statistics
 from lit_layerstats.summary.table import WIDTH
 
 STATISTICS = (
@@ -25,10 +25,10 @@ STATISTICS = (
 def statistics(table: Tensor) -> dict[str, Array]:
     """Each statistic for each row of a CPU table, with those of the histograms if it has buckets."""
     rows = table.numpy()
-    return statistics_of_columns(rows[:, :WIDTH].T, rows[:, WIDTH:] if rows.shape[1] > WIDTH else None)
+    return statistics_of_columns(rows[:, :WIDTH].T, BucketCounts.of(rows) if rows.shape[1] > WIDTH else None)
 
 
-def statistics_of_columns(columns: Array, buckets: Array | None = None) -> dict[str, Array]:
+def statistics_of_columns(columns: Array, buckets: BucketCounts | None = None) -> dict[str, Array]:
     """`columns` has the columns of a summary along its first dimension. With `buckets`, it has only one other.
 
     A row with no finite element gives NaN, but for its shares and size. An empty one gives 0, and `zero_frac` 1.

@@ -1,55 +1,56 @@
 """Native histograms, for the loggers that have them."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lit_layerstats.layout import Detail, format_key
-from lit_layerstats.snapshot import Floats, Snapshot
-from lit_layerstats.summary import bucket_edges
+from lit_layerstats.snapshot import Snapshot
+from lit_layerstats.summary.buckets import BucketCounts, bucket_edges
 
 _MOST_WANDB_BINS = 512
 
 
-@dataclass(frozen=True)
-class Histogram:
+class Histogram(NamedTuple):
     key: str
-    counts: Floats
-    edges: Floats
-    mean: float
-    rms: float
+    counts: list[float]
+    edges: list[float]
+    size: float
+    total: float
+    total_of_squares: float
 
 
 def histograms_of(snapshot: Snapshot, detail: Detail, prefix: str) -> Iterator[Histogram]:
-    edges = bucket_edges()
+    """A run of empty buckets becomes one, and the outer edges close in on the data."""
     for source, stats in snapshot.sources.items():
-        for row, scope in enumerate(stats.scopes):
-            if stats.histograms is None or not scope.is_shown_at(detail):
-                continue
-            if not len(used := np.flatnonzero(is_start := stats.histograms[row] != 0)):
-                continue
-            counts, values = stats.histograms[row], stats.values
-            # A run of empty buckets becomes one, and the outer edges close in on the data.
-            is_start[used[:-1] + 1] = True
-            starts = np.flatnonzero(is_start)
-            bounds = edges[np.append(starts, used[-1] + 1)]
-            low, high = values["min"][row], values["max"][row]
-            if low < bounds[1] and high > bounds[-2] and low < high:
-                bounds[0], bounds[-1] = low, high
-            key = format_key(prefix, scope.name, source, "histogram")
-            yield Histogram(key, counts[starts], bounds, values["mean"][row], values["rms"][row])
+        if stats.histograms is None:
+            continue
+        rows, names = stats.shown_at(detail)
+        histograms = stats.histograms[rows]
+        edges, counts, stops = _bins(histograms)
+        sizes = histograms.counts.sum(1)
+        low, high, mean, rms = (stats.values[name][rows] for name in ("min", "max", "mean", "rms"))
+        with np.errstate(over="ignore", invalid="ignore"):  # For float64 values near the end of their range.
+            by_scope = np.array([low, high, sizes, mean * sizes, np.float_power(rms, 2) * sizes]).T.tolist()
+        for name, (start, stop), (least, most, *sums) in zip(names, pairwise([0, *stops]), by_scope, strict=True):
+            if own := edges[start:stop]:
+                if least < own[1] and most > own[-2] and least < most:
+                    own[0], own[-1] = least, most
+                yield Histogram(format_key(prefix, name, source, "histogram"), counts[start : stop - 1], own, *sums)
 
 
-def to_tensorboard(writer: Any, histograms: Iterable[Histogram], step: int) -> None:
-    for h in histograms:
-        count = h.counts.sum()
-        # TensorBoard takes each bucket's upper edge, and an empty first bucket to mark the lower end.
-        limits, counts = h.edges.tolist(), [0.0, *h.counts.tolist()]
-        writer.add_histogram_raw(
-            h.key, h.edges[0], h.edges[-1], count, h.mean * count, h.rms**2 * count, limits, counts, step
-        )
+def _bins(histograms: BucketCounts) -> tuple[list[float], list[float], list[int]]:
+    """The edges of all rows' filled buckets, the count from each edge to the next, and where each row's end."""
+    rows, buckets, counts = histograms.nonzero()
+    # A bucket brings both of its edges, unless the upper one is also the next bucket's lower one.
+    is_kept = np.ones((len(rows), 2), bool)
+    is_kept[:-1, 1] = (np.diff(buckets) != 1) | (np.diff(rows) != 0)
+    entries, is_upper = np.divmod(np.flatnonzero(is_kept), 2)
+    edges = bucket_edges()[buckets[entries] + is_upper]
+    stops = np.bincount(rows[entries], minlength=len(histograms.counts)).cumsum()
+    return edges.tolist(), (counts[entries] * (1 - is_upper)).tolist(), stops.tolist()
 
 
 def for_wandb(histograms: Iterable[Histogram]) -> dict[str, Any]:
@@ -57,7 +58,8 @@ def for_wandb(histograms: Iterable[Histogram]) -> dict[str, Any]:
 
     values = {}
     for h in histograms:
-        starts = np.arange(0, len(h.counts), -(-len(h.counts) // _MOST_WANDB_BINS))
-        bins = np.add.reduceat(h.counts, starts).tolist(), [*h.edges[starts].tolist(), h.edges[-1]]
+        stride = -(-len(h.counts) // _MOST_WANDB_BINS)
+        counts = np.add.reduceat(h.counts, np.arange(0, len(h.counts), stride))
+        bins = counts.tolist(), [*h.edges[:-1:stride], h.edges[-1]]
         values[h.key] = wandb.Histogram(np_histogram=bins)
     return values

@@ -138,8 +138,7 @@ def _counts(sources: Mapping[str, SourceStats], step: int, detail: Detail) -> It
     """The histograms that the loggers get."""
     for source, stats in sources.items():
         if stats.histograms is not None:
-            rows = [row for row, scope in enumerate(stats.scopes) if scope.is_shown_at(detail)]
-            picks, buckets = np.nonzero(counts := stats.histograms[rows])
-            names = [stats.scopes[row].name for row in rows]
+            rows, names = stats.shown_at(detail)
+            picks, buckets, counts = stats.histograms[rows].nonzero()
             if len(picks):
-                yield Counts(step, source, names, picks, buckets.astype(np.int16), counts[picks, buckets])
+                yield Counts(step, source, names, picks, buckets.astype(np.int16), counts)

@@ -55,7 +55,7 @@ class Loggers(Sink):
                     found = histograms.histograms_of(snapshot, settings.detail, settings.prefix)
                     writer = logger.experiment if is_a(logger, "TensorBoardLogger") else logger
                     if hasattr(writer, "add_histogram_raw"):
-                        histograms.to_tensorboard(writer, found, step)
+                        tensorboard.add_histograms(writer, found, step)
                     elif is_a(logger, "WandbLogger") or is_wandb_run(logger):
                         values = values | histograms.for_wandb(found)
                 self._to_wandb(logger, values, step) if is_wandb_run(logger) else log_to(logger, values, step)
