@@ -58,8 +58,11 @@ class Planner:
         view = self.view
         if np.isnan(view.layout.sizes).any():  # A lazy module has yet to run.
             return object()
-        forms = [list(map(attrgetter(name), view.parameters)) for name in ("shape", "device")]
-        return id(self._loop.model()), fingerprint(view.inventory.every_module), forms
+        # The garbage collector soon stops tracking a plain tuple of numbers. It never does a `torch.Size`, and one for
+        # each parameter at each sample would keep bringing on full collections.
+        shapes = list(map(tuple, map(attrgetter("shape"), view.parameters)))
+        devices = list(map(attrgetter("device"), view.parameters))
+        return id(self._loop.model()), fingerprint(view.inventory.every_module), shapes, devices
 
     def _crew_for(self, view: ModelView) -> Crew:
         settings, ranks = self._settings, Ranks() if self._is_alone else self._loop.ranks(view)
