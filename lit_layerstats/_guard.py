@@ -6,7 +6,7 @@ import traceback
 import warnings
 from types import TracebackType
 
-from lit_layerstats._warnings import LayerStatsWarning
+from lit_layerstats._warnings import FeatureOff, LayerStatsWarning
 
 _LOG = logging.getLogger("lit_layerstats")
 
@@ -45,7 +45,7 @@ class Guard:
     def report(self, work: str, error: Exception) -> None:
         if isinstance(error, LayerStatsWarning):  # The user has asked for warnings to raise.
             raise error
-        if work in self._reported:
+        if work in self._reported or isinstance(error, FeatureOff):
             return
         self._reported.add(work)
         _LOG.debug("%s failed", work, exc_info=error)

@@ -1,10 +1,14 @@
-"""The one warning category of this package."""
+"""The one warning category of this package, and the error of work whose warning has been given."""
 
 import warnings
 
 
 class LayerStatsWarning(UserWarning):
     """Something could not be measured or stored, or a check found a fault. Training goes on."""
+
+
+class FeatureOff(RuntimeError):
+    """Some work needs a private part of torch that has changed. The user has been warned of that already."""
 
 
 def warn(message: str) -> None:

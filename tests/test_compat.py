@@ -34,6 +34,22 @@ def test_a_tap_is_on_except_while_compiled_code_runs(attachments):
     assert seen == [2, 3]
 
 
+def test_a_tap_is_on_after_disabled_code_while_recompiling_is_forbidden(attachments):
+    module, seen = nn.Tanh(), []
+    attachments.tap(module, lambda call, args, kwargs: seen.append(args[0].item()) or call(*args, **kwargs))
+    with torch.compiler.set_stance("eager_on_recompile"):
+        torch.compiler.disable(lambda: None)()
+    module(torch.ones(1))
+    assert seen == [1]
+
+
+def test_closing_gives_the_compiler_its_own_functions_back(attachments):
+    before = dict(vars(torch._dynamo.eval_frame)), list(torch.jit._recursive.ignored_attributes)
+    attachments.tap(nn.Tanh(), lambda call, args, kwargs: None)
+    attachments.close()
+    assert (vars(torch._dynamo.eval_frame), torch.jit._recursive.ignored_attributes) == before
+
+
 def test_only_a_backward_pass_that_leaves_gradients_is_seen(attachments):
     events, x = [], torch.ones(1, requires_grad=True)
     attachments.wrap_backward(lambda outputs: events.append(outputs[0].item()), events.append)
@@ -91,6 +107,11 @@ def test_the_values_inside_nested_transforms_come_with_their_hidden_dimensions_f
     seen, x = [], torch.randn(2, 3, 4)
     torch.func.vmap(torch.func.vmap(look, in_dims=1), in_dims=1)(x)
     assert (seen[0], seen[1].tolist()) == (False, x.permute(1, 2, 0).tolist())
+
+
+def test_a_zero_tensor_of_autograd_has_no_memory():
+    given = [torch._efficientzerotensor(4), torch._efficientzerotensor(4)[1:], torch.zeros(4), torch.zeros(0)]
+    assert list(map(tensors.owns_memory, given)) == [False, False, True, True]
 
 
 def test_a_hook_on_a_views_base_outlasts_an_in_place_op():

@@ -1,1 +1,1 @@
-"""Every private name of torch that this package uses. `tests/test_compat.py` holds each to what we expect of it."""
+"""Every private name of torch that this package uses. Each use belongs to a `Feature`, which tests itself."""

@@ -3,24 +3,31 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import _disable_current_modes
 
-from lit_layerstats._compat.listening import unheard
-
-_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+from lit_layerstats._compat.features import Feature, ones
+from lit_layerstats._compat.listening import is_any_mode_on, unheard
+from lit_layerstats._compat.stand_ins import GRAPH_TASKS
 
 
 def is_being_recorded() -> bool:
     """Whether ops are going into a trace or a CUDA graph, where ours would be replayed with the user's."""
-    if torch._C._is_tracing() or (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()):
+    return _is_being_traced() or (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing())
+
+
+def _is_being_traced() -> bool:
+    if not TRACES.works():
+        return False
+    if torch._C._is_tracing():
         return True
-    return torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    keys = torch._C._TorchDispatchModeKey
+    return any(map(torch._C._get_dispatch_mode, (keys.FAKE, keys.PROXY)))
 
 
 def unobserved(function: Callable[..., object], *arguments: Any) -> None:
@@ -28,7 +35,8 @@ def unobserved(function: Callable[..., object], *arguments: Any) -> None:
 
     Selective checkpointing replays saved results by their order, so ops that its mode saw here would corrupt gradients.
     """
-    if torch._C._len_torch_function_stack():
+    UNOBSERVED_WORK.require()
+    if is_any_mode_on():
         with unheard():
             _unobserved(function, arguments)
     else:
@@ -40,7 +48,7 @@ def _unobserved(function: Callable[..., object], arguments: tuple[Any, ...]) -> 
     torch._C._set_grad_enabled(False)
     try:
         if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
-            with _disable_current_modes(), torch._C._DisableFuncTorch():
+            with torch.utils._python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
                 function(*arguments)
         else:
             function(*arguments)
@@ -50,11 +58,14 @@ def _unobserved(function: Callable[..., object], arguments: tuple[Any, ...]) -> 
 
 def transforms_off() -> AbstractContextManager[object]:
     """Inside `torch.func`, even a tensor that we make ourselves would be wrapped, and have no memory to read."""
-    return torch._C._DisableFuncTorch() if torch._C._are_functorch_transforms_active() else nullcontext()
+    is_inside = TRANSFORMS.works() and torch._C._are_functorch_transforms_active()
+    return torch._C._DisableFuncTorch() if is_inside else nullcontext()
 
 
 def without_transforms(tensor: Tensor) -> Tensor:
     """The values inside a tensor of `torch.func`. The dimensions that `vmap` hides come first."""
+    if not TRANSFORMS.works():
+        return tensor
     functorch = torch._C._functorch
     if not functorch.is_functorch_wrapped_tensor(tensor):
         return tensor
@@ -79,24 +90,24 @@ def is_in_cut_checkpoint() -> bool:
 
 
 def _enclosing_functions() -> Iterator[Any]:
-    is_inside = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    is_inside = CHECKPOINTS.works() and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     frame: FrameType | None = sys._getframe(1) if is_inside else None
     while frame is not None:
         if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
             context = frame.f_locals.get(frame.f_code.co_varnames[0])
-            if isinstance(context, BackwardCFunction):
+            if isinstance(context, torch.autograd.function.BackwardCFunction):
                 yield context
         frame = frame.f_back
 
 
 def running_node() -> Any:
     """The autograd node whose backward function is running on this thread, if any."""
-    return torch._C._current_autograd_node()
+    return torch._C._current_autograd_node() if CHECKPOINTS.works() else None
 
 
 def hookable(tensor: Tensor) -> Tensor:
     """A hook on a view, such as a Linear's 3-D output, is lost if an in-place op follows. One on its base is not."""
-    base = tensor._base
+    base = tensor._base if VIEWS.works() else None
     is_plain = base is not None and type(tensor) is Tensor and not tensor.is_nested and base.grad_fn is not None
     if base is not None and is_plain and base.numel() == tensor.numel() and tensor.is_contiguous():
         is_reshape = tensor.grad_fn is not None and tensor.grad_fn.name().startswith("View")
@@ -106,6 +117,7 @@ def hookable(tensor: Tensor) -> Tensor:
 
 def is_unscaled(scaler: Any, optimizer: object) -> bool:
     """Whether a GradScaler has divided its scale out of this optimizer's gradients. Fused optimizers do that later."""
+    SCALER_STATE.require()
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name != "READY"
 
@@ -114,5 +126,119 @@ def present_scale(scaler: Any) -> Tensor | None:
     """A copy of a GradScaler's scale, which it changes in place. `get_scale` would wait for the device."""
     if scaler is None or not scaler.is_enabled():
         return None
+    if not SCALER_STATE.works():
+        return torch.tensor(scaler.get_scale())
     scale: Tensor = torch.tensor(scaler._init_scale) if scaler._scale is None else scaler._scale.reshape(()).clone()
     return scale
+
+
+def _test_traces() -> bool:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode():
+        is_recognised = _is_being_traced()
+    return is_recognised and not _is_being_traced()
+
+
+TRACES = Feature(
+    changed="how it marks a trace",
+    lost="a trace that is made during a sampled step may record our operations",
+    self_test=_test_traces,
+)
+
+
+def _test_transforms() -> bool:
+    def look(row: Tensor) -> Tensor:
+        with transforms_off():
+            shapes.append(without_transforms(row).shape)
+        return row
+
+    shapes: list[torch.Size] = []
+    torch.func.vmap(look, in_dims=1)(ones(2, 3))
+    return shapes == [(3, 2)]
+
+
+TRANSFORMS = Feature(
+    changed="how torch.func wraps tensors",
+    lost="tensors inside its transforms can't be read",
+    self_test=_test_transforms,
+)
+
+
+def _test_unobserved_work() -> bool:
+    class Counting(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    seen: list[object] = []
+    results: list[Tensor] = []
+    tensor = ones(1, requires_grad=True)
+    _unobserved(lambda: results.append(-tensor), ())
+    with Counting():  # type: ignore[no-untyped-call]
+        _unobserved(lambda: results.append(-tensor), ())
+    return not seen and [result.requires_grad for result in results] == [False, False] and torch.is_grad_enabled()
+
+
+UNOBSERVED_WORK = Feature(
+    changed="how its dispatch modes are turned off",
+    lost="`act` and all else that is read in the middle of a pass is off",
+    self_test=_test_unobserved_work,
+    needs=(GRAPH_TASKS,),
+)
+
+
+def _test_checkpoints() -> bool:
+    class Checkpoint(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, tensor: Tensor) -> Tensor:
+            nodes.append(enclosing_checkpoint())
+            return -tensor
+
+        @staticmethod
+        def backward(context: Any, *gradients: Tensor) -> Tensor:
+            nodes.append(running_node())
+            return gradients[0]
+
+    nodes: list[object] = []
+    tensor = ones(requires_grad=True)
+    output = Checkpoint.apply(tensor)  # type: ignore[no-untyped-call]
+    torch.autograd.grad(output, tensor)
+    return nodes == [output.grad_fn] * 2
+
+
+CHECKPOINTS = Feature(
+    changed="how it runs custom autograd functions",
+    lost="a pass under reentrant checkpointing counts as one without gradients",
+    self_test=_test_checkpoints,
+)
+
+
+def _test_views() -> bool:
+    base = -ones(2, requires_grad=True)
+    return hookable(base.view(1, 2)) is base
+
+
+VIEWS = Feature(
+    changed="how a view names its base",
+    lost="`act_grad` is left out for an output that is then changed in place",
+    self_test=_test_views,
+)
+
+
+def _test_scaler_state() -> bool:
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+    parameter = ones(1)
+    optimizer: Any = SimpleNamespace(param_groups=[{"params": [parameter]}])
+    states: list[object] = [(present_scale(scaler), is_unscaled(scaler, optimizer))]
+    parameter.grad = scaler.scale(ones(1))
+    scaler.unscale_(optimizer)
+    states.append((present_scale(scaler), is_unscaled(scaler, optimizer)))
+    return states == [(8, False), (8, True)]
+
+
+SCALER_STATE = Feature(
+    changed="what a GradScaler keeps",
+    lost="gradients aren't read under one, and each step waits for its scale",
+    self_test=_test_scaler_state,
+)

@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from lit_layerstats._compat.features import Feature, ones
+
 WITH_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]
 """Takes the function, its arguments, its keyword arguments and its result."""
@@ -23,6 +25,7 @@ class Listener(TorchFunctionMode):
     """Owns the handlers of one step, and its place on the thread's stack of modes while it is lifted."""
 
     def __init__(self) -> None:
+        LISTENING.require()
         super().__init__()
         self.handlers: dict[Any, list[Handler]] = {}
         self._place: int | None = None
@@ -91,6 +94,11 @@ def may_take_fast_path(module: nn.Module) -> bool:
     return isinstance(module, WITH_FAST_PATH) and not module.training
 
 
+def is_any_mode_on() -> bool:
+    """Whether a listener may be on. Where listening doesn't work, none ever is."""
+    return LISTENING.works() and torch._C._len_torch_function_stack() > 0
+
+
 def _stack() -> list[Any]:
     return [torch._C._get_function_stack_at(place) for place in range(torch._C._len_torch_function_stack())]
 
@@ -100,3 +108,22 @@ def _replace_stack(modes: list[Any]) -> None:
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def _test_listening() -> bool:
+    listener = Listener()
+    heard = []
+    listener.handlers[torch.neg] = [lambda function, args, kwargs, result: heard.append(id(result))]
+    with listener.listening():
+        was_on = is_any_mode_on()
+        result = torch.neg(ones(1))
+        with unheard():
+            torch.neg(result)
+    return was_on and heard == [id(result)] and not is_any_mode_on()
+
+
+LISTENING = Feature(
+    changed="its stack of function modes",
+    lost="`attn`, `routing` and all else that is read from calls of torch's functions is off",
+    self_test=_test_listening,
+)

@@ -1,13 +1,17 @@
 """A module's own tables of children and parameters, and what DDP and FSDP keep beside them."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter, methodcaller
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from lit_layerstats._compat.features import Feature, ones
 
 WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod", "_forward_module"})
 """The names under which wrappers keep the module that they wrap."""
@@ -36,11 +40,20 @@ class FlatGroup(NamedTuple):
 
 
 def flat_group(module: nn.Module) -> FlatGroup | None:
-    handle = module.__dict__.get("_handle")
-    if handle is None or not hasattr(handle, "flat_param"):
+    if not _is_fsdp(module, "FullyShardedDataParallel"):
         return None
-    flat = handle.flat_param
-    return FlatGroup(flat._params or (), flat._shapes, (handle.process_group,) if handle.uses_sharded_strategy else ())
+    with FSDP.on_trial():
+        handle: Any = module._handle
+        if handle is None:
+            return None
+        flat = handle.flat_param
+        groups = (handle.process_group,) if handle.uses_sharded_strategy else ()
+        return FlatGroup(flat._params or (), flat._shapes, groups)
+
+
+def _is_fsdp(module: nn.Module, name: str) -> bool:
+    """Whether it is of this public class of FSDP. Nothing can be unless the user has imported that package."""
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), name, ()))
 
 
 def is_flattened(parameter: object) -> bool:
@@ -50,10 +63,22 @@ def is_flattened(parameter: object) -> bool:
 def sharded_slots(module: nn.Module) -> Slots:
     """The sharded parameters of an FSDP wrapper. After a forward pass, it leaves gathered copies in their places."""
     if flat_group(module) is not None:
-        flat = module.__dict__["_handle"].flat_param
-        infos = [*flat._param_infos, *flat._shared_param_infos]
-        parameters = [*(flat._params or ()), *(flat._shared_params or ())]
-        return {(id(info.module), info.param_name): p for info, p in zip(infos, parameters, strict=False)}
+        with FSDP.on_trial():
+            return _fsdp1_slots(module)
+    if _is_fsdp(module, "FSDPModule"):
+        with FSDP.on_trial():
+            return _fsdp2_slots(module)
+    return {}
+
+
+def _fsdp1_slots(module: Any) -> Slots:
+    flat = module._handle.flat_param
+    infos = [*flat._param_infos, *flat._shared_param_infos]
+    parameters = [*(flat._params or ()), *(flat._shared_params or ())]
+    return {(id(info.module), info.param_name): p for info, p in zip(infos, parameters, strict=False)}
+
+
+def _fsdp2_slots(module: nn.Module) -> Slots:
     slots = {}
     for held in _held_by_fsdp2(module):
         info = held._module_info
@@ -67,15 +92,17 @@ def sharded_slots(module: nn.Module) -> Slots:
 
 
 def _held_by_fsdp2(module: Any) -> Iterator[Any]:
-    if hasattr(type(module), "_get_fsdp_state"):
-        state = module._get_fsdp_state()
-        for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
-            yield from group.fsdp_params
+    state = module._get_fsdp_state()
+    for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+        yield from group.fsdp_params
 
 
 def fsdp2_mesh_size(module: nn.Module) -> int:
     """Over how many ranks `fully_shard` spreads this module's data; 0 if it doesn't."""
-    return next((int(held.mesh_info.mesh.size()) for held in _held_by_fsdp2(module)), 0)
+    if not _is_fsdp(module, "FSDPModule"):
+        return 0
+    with FSDP.on_trial():
+        return next((int(held.mesh_info.mesh.size()) for held in _held_by_fsdp2(module)), 0)
 
 
 def is_wrapper(module: nn.Module) -> bool:
@@ -86,24 +113,93 @@ def is_wrapper(module: nn.Module) -> bool:
 
 def running_ddp() -> DistributedDataParallel | None:
     """The DDP wrapper whose forward pass is under way."""
-    wrapper: DistributedDataParallel | None = DistributedDataParallel._active_ddp_module
-    return wrapper
+    return DistributedDataParallel._active_ddp_module if RUNNING_DDP.works() else None
 
 
 def is_joined(wrapper: Any) -> bool:
     """Whether DDP's `join` has been used, under which a rank that runs out of data answers only DDP's collectives."""
+    if not JOIN.works():  # A merge that some rank never comes to would hang the others.
+        return True
     return bool(getattr(getattr(wrapper, "_join_config", None), "enable", False))
 
 
 def default_store() -> Any:
     """The key-value store through which the ranks found each other."""
+    STORE.require()
     return dist.distributed_c10d._get_default_store()
 
 
 def ignored_by_ddp(modules: Iterable[nn.Module]) -> set[int]:
     """The ids of the parameters that DDP was told to leave to each rank."""
+    IGNORED_BY_DDP.require()
     ignored: set[int] = set()
     for module in modules:
         if names := vars(module).get("_ddp_params_and_buffers_to_ignore"):
             ignored |= {id(parameter) for name, parameter in module.named_parameters() if name in names}
     return ignored
+
+
+# A wrapper can't be made without a process group, so this is tried on the user's own.
+FSDP = Feature(
+    changed="how FSDP keeps its shards",
+    lost="a model that FSDP shards isn't read",
+    self_test=lambda: True,
+)
+
+
+def _test_running_ddp() -> bool:
+    wrapper: Any = SimpleNamespace()
+    outer = running_ddp()
+    try:
+        with DistributedDataParallel._inside_ddp_forward(wrapper):
+            return running_ddp() is wrapper
+    finally:
+        DistributedDataParallel._active_ddp_module = outer  # Older versions of torch leave None there.
+
+
+RUNNING_DDP = Feature(
+    changed="how DDP marks its forward pass",
+    lost="`watch` knows of a DDP wrapper only if it is given the wrapper",
+    self_test=_test_running_ddp,
+)
+
+
+def _test_join() -> bool:
+    from torch.distributed.algorithms.join import Join
+
+    wrapper = SimpleNamespace()
+    join: Any = SimpleNamespace(_joinables=[wrapper], _enable=True, _throw_on_early_termination=False)
+    Join._set_joinable_configs(join)
+    return is_joined(wrapper)
+
+
+JOIN = Feature(
+    changed="how DDP marks a join()",
+    lost="every run of `watch` under DDP is taken for one with uneven steps",
+    self_test=_test_join,
+)
+
+
+def _test_store() -> bool:
+    return not (dist.is_initialized() and default_store().check(["lit_layerstats/never set"]))
+
+
+STORE = Feature(
+    changed="where it keeps the ranks' key-value store",
+    lost="statistics are each rank's own",
+    self_test=_test_store,
+)
+
+
+def _test_ignored_by_ddp() -> bool:
+    module = nn.Module()
+    module.register_parameter("weight", nn.Parameter(ones(1)))
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ["weight"])
+    return ignored_by_ddp([module]) == {id(module.weight)}
+
+
+IGNORED_BY_DDP = Feature(
+    changed="how DDP is told to ignore a parameter",
+    lost="the check `replicas_diverged` is off",
+    self_test=_test_ignored_by_ddp,
+)

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
-from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.prune import BasePruningMethod, identity
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+
+from lit_layerstats._compat.features import Feature, ones
 
 
 class Reparametrization(NamedTuple):
@@ -54,6 +56,8 @@ class _Fresh:
 
 def reparametrizations(module: nn.Module) -> Iterator[Reparametrization]:
     """The parameters of a parametrization belong to its list, so that is the module to ask."""
+    if not REPARAMETRIZATIONS.works():
+        return
     if not (vars(module).get("_forward_pre_hooks") or isinstance(module, ParametrizationList)):
         return
     fresh = _Fresh(module)
@@ -78,3 +82,17 @@ def _evaluate(steps: Any, fresh: _Fresh, inputs: list[str]) -> Tensor:
         step.training = False
         values = (step.forward(*values),)
     return values[0]
+
+
+def _test_reparametrizations() -> bool:
+    module = nn.Module()
+    module.register_parameter("weight", nn.Parameter(ones(1)))
+    identity(module, "weight")
+    return [(found.names, found.is_mask) for found in reparametrizations(module)] == [(("weight_orig",), True)]
+
+
+REPARAMETRIZATIONS = Feature(
+    changed="how it keeps pruned and reparametrized weights",
+    lost="those are read only as they are stored",
+    self_test=_test_reparametrizations,
+)

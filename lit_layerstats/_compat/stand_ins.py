@@ -6,25 +6,31 @@ The compiler reads that attribute too, for some classes. So whenever the trainin
 stand-ins come off, and they go back on when it leaves.
 """
 
+import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing, suppress
 from functools import cache, partial
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
+from lit_layerstats._compat.features import Feature, ones
 from lit_layerstats._compat.listening import WITH_FAST_PATH, Listener, may_take_fast_path, unheard
 
 _MODULE_SLOT = "_compiled_call_impl"
+_GLOBAL_STEP_HOOKS = sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks"
 Around = Callable[..., Any]
 """Takes the function that it stands in for, then that function's arguments, and makes the call."""
 
 # Reentrant, because the garbage collector may close a forgotten watcher at any point.
 _LOCK = threading.RLock()
 _OPEN: list["Attachments"] = []
+_SHARED: list["StandIn | _ScriptExemption"] = []
+"""What is on for as long as any `Attachments` are open."""
 # The handle of a hook that a user registers through one of these refers to it weakly.
 _WITH_HANDLES: list["_Hooks"] = []
 
@@ -43,7 +49,10 @@ class StandIn:
         return self if instance is None else MethodType(self, instance)
 
     def _write(self, value: Any) -> None:
-        setattr(self.owner, self.name, value)
+        if value is None:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, value)
 
     def put_on(self) -> None:
         self.inner = vars(self.owner).get(self.name)
@@ -89,9 +98,6 @@ class _Shield(StandIn):
             return module._call_impl(*args, **kwargs)
         return _shielded(module, module._call_impl, args, kwargs)
 
-    def _write(self, value: Any) -> None:
-        delattr(self.owner, self.name) if value is None else setattr(self.owner, self.name, value)
-
 
 def _shielded(module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
     if not may_take_fast_path(module):
@@ -117,10 +123,25 @@ class _Hooks(StandIn):
         del self.inner[key]
 
 
+class _ScriptExemption:
+    """Has TorchScript pass over the attribute that holds a tap, which it would try to compile."""
+
+    def put_on(self) -> None:
+        torch.jit._recursive.ignored_attributes.append(_MODULE_SLOT)
+
+    def take_off(self) -> None:
+        torch.jit._recursive.ignored_attributes.remove(_MODULE_SLOT)
+
+
 class Attachments:
-    """Owns what one sampled step has attached to a model and to torch, until `close` takes it all off."""
+    """Owns what one sampled step has attached to a model and to torch, until `close` takes it all off.
+
+    Where a change in torch has turned an attachment off, a tap or a listener raises `FeatureOff`, which ends the source
+    that asked for it. The others are left out, as they are inside compiled code.
+    """
 
     def __init__(self) -> None:
+        importlib.import_module("torch._dynamo")  # It sets up the importing thread, which must not be a self-test's.
         self._thread = threading.get_ident()
         self.is_in_backward = False
         self._hidden: list[StandIn | Listener] = []
@@ -133,10 +154,12 @@ class Attachments:
 
     def tap(self, module: nn.Module, around: Around) -> None:
         """`around(call, args, kwargs)` makes each call of `module`."""
+        TAPS.require()
         self._add(_Tap(module, _MODULE_SLOT, around))
 
     def add_listener(self, listener: Listener, modules: Iterable[nn.Module]) -> None:
         """Have `listener` come off inside compiled code and fast paths. `modules` are all that may be tapped."""
+        TAPS.require()
         self._add(listener)
         for kind in WITH_FAST_PATH:
             self._add(_Shield(kind, _MODULE_SLOT, _shielded))
@@ -145,27 +168,35 @@ class Attachments:
                 self.tap(module, partial(_shielded, module))
 
     def wrap_scaler_steps(self, around: Around) -> None:
-        self._add(StandIn(torch.amp.GradScaler, "step", around))
+        if SCALER_STEPS.works():
+            self._add(StandIn(torch.amp.GradScaler, "step", around))
 
     def hook_steps(self, optimizer: Any, hook: Callable[..., Any]) -> None:
         """A hook before each step of `optimizer`, or with None before each step of any optimizer."""
+        if not OPTIMIZER_STEPS.works():
+            return
         if optimizer is None:
-            self._add(_Hooks(sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks", hook))
+            self._add(_Hooks(*_GLOBAL_STEP_HOOKS, hook))
         elif "_optimizer_step_pre_hooks" in vars(optimizer):
             self._add(_Hooks(optimizer, "_optimizer_step_pre_hooks", hook))
 
     def wrap_backward(self, before: Callable[[Any], None], after: Callable[[bool], None]) -> None:
         """`before(outputs)` and `after(has_succeeded)` surround each backward pass that accumulates gradients."""
+        if not BACKWARD_PASSES.works():
+            return
         around = partial(_around_backward, self, torch.compiler.disable(before), torch.compiler.disable(after))
         # The compiler never traces a backward pass, so this one stays on and sees those of compiled functions too.
         self._add(StandIn(torch.autograd, "_engine_run_backward", around), is_lasting=True)
 
     def _add(self, attachment: StandIn | Listener, *, is_lasting: bool = False) -> None:
+        # A self-test takes the lock on another thread, so none may start under it.
+        shared = None if self in _OPEN else _shared_attachments()
         with _LOCK:
-            if self not in _OPEN:
+            if shared is not None and self not in _OPEN:
                 if not _OPEN:
-                    _compiler_switch().put_on()
-                    torch.jit._recursive.ignored_attributes.append(_MODULE_SLOT)  # TorchScript would compile a tap.
+                    _SHARED[:] = shared
+                    for each in shared:
+                        each.put_on()
                 _OPEN.append(self)
             attachment.put_on()
             (self._lasting if is_lasting else self._hidden).append(attachment)
@@ -184,14 +215,13 @@ class Attachments:
             self._hidden, self._lasting, self._is_lifted = [], [], False
             if self in _OPEN:
                 _OPEN.remove(self)
-                if not _OPEN:
-                    _compiler_switch().take_off()
-                    torch.jit._recursive.ignored_attributes.remove(_MODULE_SLOT)
+                while _SHARED and not _OPEN:
+                    _SHARED.pop().take_off()
 
 
 def is_in_graph_task() -> bool:
     """Whether this thread is inside a backward pass, as when activation checkpointing runs a layer again."""
-    return torch._C._current_graph_task_id() != -1
+    return GRAPH_TASKS.works() and torch._C._current_graph_task_id() != -1
 
 
 def _around_backward(
@@ -226,15 +256,186 @@ def _around_switch(switch: Any, callback: Any) -> Any:
 
 
 @cache
-def _compiler_switch() -> StandIn:
-    """Stands in for the function that turns the compiler on and off for a thread."""
-    from torch._dynamo import eval_frame
+def _switch_names() -> list[str]:
+    """The names under which torch calls the function that turns the compiler on and off for a thread.
 
-    for function in (StandIn.__call__, _Tap.__call__, _Shield.__call__, _around_switch, _around_backward):
-        eval_frame.skip_code(function.__code__)
-    return StandIn(eval_frame, "_maybe_set_eval_frame", _around_switch)
+    Torch 2.6 calls it only through a wrapper, and 2.14 goes around that wrapper in `torch.compiler.disable`.
+    """
+    switch = torch._C._dynamo.eval_frame.set_eval_frame
+    names = vars(torch._dynamo.eval_frame)
+    return [name for name, value in names.items() if value is switch or name == "_maybe_set_eval_frame"]
+
+
+def _compiler_switches() -> list[StandIn]:
+    return [StandIn(torch._dynamo.eval_frame, name, _around_switch) for name in _switch_names()]
+
+
+def _shared_attachments() -> list[StandIn | _ScriptExemption]:
+    shared: list[StandIn | _ScriptExemption] = [_ScriptExemption()] if SCRIPTING.works() else []
+    return [*shared, *_compiler_switches()] if COMPILER_SWITCH.works() else shared
 
 
 def outside_the_compiler(function: Any) -> Any:
-    """A decorator like `torch.compiler.disable` that doesn't import the compiler until it is first called."""
-    return torch._compile._disable_dynamo(function)
+    """A decorator like `torch.compiler.disable` that, if torch allows, imports the compiler only when first called."""
+    return getattr(torch, "_disable_dynamo", torch.compiler.disable)(function)
+
+
+def _skip_our_frames() -> bool:
+    for function in (StandIn.__call__, _Tap.__call__, _Shield.__call__, _around_switch, _around_backward):
+        torch._dynamo.eval_frame.skip_code(function.__code__)
+    return True
+
+
+SKIPPED_FRAMES = Feature(
+    changed="how its compiler is told to skip a function",
+    lost="activations aren't read, nor are gradients outside Lightning and transformers",
+    self_test=_skip_our_frames,
+)
+
+
+def _test_compiler_switch() -> bool:
+    """Run-only mode goes through the same switch as compiled code, and compiles nothing."""
+
+    def look() -> None:
+        callback = switch(None)  # Not None inside compiled code, unless the user has made all code run eagerly.
+        agreements.append(attachments._is_lifted == (callback is not None))
+        switch(callback)
+
+    def compiled() -> None:
+        look()
+        disabled()
+        look()
+
+    switch = torch._C._dynamo.eval_frame.set_eval_frame
+    agreements: list[bool] = []
+    disabled = torch.compiler.disable(look)
+    switches = _compiler_switches()
+    attachments = Attachments()
+    with _LOCK, ExitStack() as undo:
+        _OPEN.append(attachments)
+        undo.callback(_OPEN.remove, attachments)
+        for each in switches:
+            each.put_on()
+            undo.callback(each.take_off)
+        torch._dynamo.run(compiled)()
+        look()
+    return agreements == [True] * 4
+
+
+COMPILER_SWITCH = Feature(
+    changed="how its compiler is turned on and off",
+    lost="`act` and all else that is read inside the model is off, and `watch` sees no step of an optimizer or scaler",
+    self_test=_test_compiler_switch,
+    needs=(SKIPPED_FRAMES,),
+)
+
+# Scripting a module would take a good part of a second, so this looks for a name that TorchScript must pass over too.
+SCRIPTING = Feature(
+    changed="which attributes TorchScript passes over",
+    lost="torch.jit.script may fail on a watched model during a sampled step",
+    self_test=lambda: "_forward_hooks" in torch.jit._recursive.ignored_attributes,
+)
+
+
+def _test_taps() -> bool:
+    class Plain(nn.Module):
+        def _call_impl(self) -> str:  # Torch's own would set off the user's global hooks.
+            return "plain"
+
+    module = Plain()
+    replica = Plain()
+    with closing(Attachments()) as attachments:
+        attachments.tap(module, lambda call, args, kwargs: f"tapped {call()}")
+        vars(replica).update(vars(module))
+        results = [module(), replica()]
+    return [*results, module()] == ["tapped plain", "plain", "plain"]
+
+
+TAPS = Feature(
+    changed="how it calls a module",
+    lost="`act` and all else that is read inside the model is off",
+    self_test=_test_taps,
+    needs=(COMPILER_SWITCH,),
+)
+
+
+def _test_graph_tasks() -> bool:
+    tensor = ones(requires_grad=True)
+    answers = [is_in_graph_task()]
+    tensor.register_hook(lambda gradient: answers.append(is_in_graph_task()))
+    torch.autograd.grad(-tensor, tensor)
+    return answers == [False, True]
+
+
+GRAPH_TASKS = Feature(
+    changed="how it marks a backward pass",
+    lost="activations aren't read, nor are gradients outside Lightning and transformers",
+    self_test=_test_graph_tasks,
+)
+
+
+def _test_backward_passes() -> bool:
+    tensor = ones(requires_grad=True)
+    loss = -tensor
+    events: list[object] = []
+    with closing(Attachments()) as attachments:
+        attachments.wrap_backward(lambda outputs: events.append(id(outputs[0])), events.append)
+        torch.autograd.grad(-tensor, tensor)
+        loss.backward()
+    return events == [id(loss), True] and tensor.grad is not None
+
+
+BACKWARD_PASSES = Feature(
+    changed="how it starts a backward pass",
+    lost="`grad` and `act_grad` are off outside Lightning and transformers. For `grad`, call watcher.read_gradients()",
+    self_test=_test_backward_passes,
+    needs=(GRAPH_TASKS, SKIPPED_FRAMES),
+)
+
+
+def _test_optimizer_steps() -> bool:
+    class Idle(torch.optim.Optimizer):
+        def step(self, closure: Any = None) -> Any:
+            return None
+
+    class HidingOthers(_Hooks):
+        """The user's global hooks must not see this step."""
+
+        def values(self) -> list[Any]:
+            return [self.around] if attachments.is_training_thread() else list(self.inner.values())
+
+    def stop(*_: object) -> None:
+        events.append("own")
+        raise StopIteration  # Nor must those that come after a step.
+
+    events: list[str] = []
+    optimizer = Idle([ones(1, requires_grad=True)], {})
+    with closing(Attachments()) as attachments, suppress(StopIteration):
+        attachments._add(HidingOthers(*_GLOBAL_STEP_HOOKS, lambda *_: events.append("global")))
+        attachments.hook_steps(optimizer, stop)
+        optimizer.step()
+    return events == ["global", "own"]
+
+
+OPTIMIZER_STEPS = Feature(
+    changed="where it keeps an optimizer's hooks",
+    lost="`watch` knows only of the optimizers that it is given, and copies their weights before each sampled step",
+    self_test=_test_optimizer_steps,
+    needs=(COMPILER_SWITCH,),
+)
+
+
+def _test_scaler_steps() -> bool:
+    optimizer: Any = SimpleNamespace(step=lambda: "step")
+    with closing(Attachments()) as attachments:
+        attachments.wrap_scaler_steps(lambda step, *args: f"wrapped {step(*args)}")
+        result: object = torch.amp.GradScaler("cpu", enabled=False).step(optimizer)
+    return result == "wrapped step"
+
+
+SCALER_STEPS = Feature(
+    changed="how a GradScaler steps",
+    lost="gradients are read with their loss scale unless `watch` is given scaler=",
+    self_test=_test_scaler_steps,
+    needs=(COMPILER_SWITCH,),
+)

@@ -5,7 +5,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from lit_layerstats._compat.modules import fingerprint
+from lit_layerstats._compat.modules import STORE, fingerprint
 from lit_layerstats._guard import Guard
 from lit_layerstats._warnings import Notices
 from lit_layerstats.engine.agreement import compare_notes
@@ -66,6 +66,8 @@ class Planner:
 
     def _crew_for(self, view: ModelView) -> Crew:
         settings, ranks = self._settings, Ranks() if self._is_alone else self._loop.ranks(view)
+        if ranks.world_size > 1 and not STORE.works():
+            ranks = Ranks()
         plan = Plan(
             view.layout, ranks, table_device(self._loop.device(view)), settings.request, self._notices, self._lasting
         )

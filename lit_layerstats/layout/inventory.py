@@ -15,6 +15,7 @@ from lit_layerstats._compat.modules import (
     own_parameters,
     sharded_slots,
 )
+from lit_layerstats._warnings import FeatureOff
 
 Shape = tuple[int, ...] | None
 
@@ -66,7 +67,10 @@ def take_inventory(model: nn.Module) -> Inventory:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     inventory = Inventory({}, {}, {}, [], [])
-    _visit(model, "", inventory, set(), {})
+    try:
+        _visit(model, "", inventory, set(), {})
+    except FeatureOff:  # Its shards would pass for whole tensors.
+        return take_inventory(nn.Module())
     return inventory
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lit_layerstats._compat.stand_ins import BACKWARD_PASSES
 from lit_layerstats.snapshot import Snapshot
 from lit_layerstats.sources.base import Plan, Source
 from lit_layerstats.sources.model_view import ModelView
@@ -35,10 +36,11 @@ class Grad(Source):
     def end_step(self) -> None:
         step = self.step
         self._table.erase(step.idle | step.unread)
-        if step.unread - step.idle:
+        if step.unread - step.idle and BACKWARD_PASSES.works():
             path = self.plan.layout.tensors[min(step.unread - step.idle)].path
             self.plan.notices.warn("no grad", f"`grad` leaves out tensors such as {path}: {step.training.why_unread}")
 
     def explain(self, snapshot: Snapshot) -> None:
-        if self.name not in snapshot.sources and not (snapshot.facts and snapshot.facts.idle.any()):
+        is_absent = self.name not in snapshot.sources and not (snapshot.facts and snapshot.facts.idle.any())
+        if is_absent and BACKWARD_PASSES.works():  # Otherwise the user has been told why.
             self.plan.notices.warn("no grad", f"every .grad was None at step {snapshot.step}, so it has no `grad` keys")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lit_layerstats._compat import autograd
 from lit_layerstats._compat.listening import Handler, Listener, may_take_fast_path, unheard
 from lit_layerstats._compat.modules import running_ddp
-from lit_layerstats._compat.stand_ins import Attachments, is_in_graph_task
+from lit_layerstats._compat.stand_ins import TAPS, Attachments, is_in_graph_task
 from lit_layerstats._guard import Guard
 from lit_layerstats.sources.alignment import BatchMasks, MaskFinder
 from lit_layerstats.sources.training import Training
@@ -144,6 +144,8 @@ class Passes:
 
     def follow_calls(self, on_batch: Any, modules: Mapping[nn.Module, tuple[str, ...]], on_error: Any) -> None:
         """Take the arguments of whichever of `modules` is called first for the batch, given their names."""
+        if not TAPS.works():
+            return
         self._on_error = on_error
         for module, names in modules.items():
             self.attachments.tap(module, partial(self._around_outer, on_batch, names))
