@@ -12,6 +12,8 @@ from multiprocessing.connection import wait
 
 import pytest
 
+from tests import fail_on_our_deprecations
+
 _POOLS = {}
 
 
@@ -92,6 +94,7 @@ def _serve(rank, world_size, port, pipe):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 warnings.simplefilter("error", LayerStatsWarning)
+                fail_on_our_deprecations()
                 pipe.send((None, function(*args)))
         except EOFError:
             return
