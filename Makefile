@@ -5,14 +5,19 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # Unlike pip, this compiles on every core. It fails on the few files that libraries ship for newer Pythons.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
+PATCH_TESTS := tests/test_compat.py tests/test_compat_features.py tests/callbacks/test_taps.py \
+	tests/callbacks/test_promises.py tests/sources/test_promises.py
 CORE_TESTS := tests/summary/test_kernels.py tests/layout/test_discovery.py tests/metrics tests/storage \
 	tests/batches/test_analysis.py tests/experiment/test_parts.py \
-	$(addprefix tests/callbacks/test_,sources.py trainer_settings.py promises.py findings.py batch_monitor.py optimizers.py) \
-	tests/test_compat.py
+	$(addprefix tests/callbacks/test_,sources.py trainer_settings.py findings.py batch_monitor.py optimizers.py) \
+	tests/summary/test_triton_compiled.py $(PATCH_TESTS)
+PACKAGES := import sysconfig; packages = sysconfig.get_path("purelib")
+BORROW := $(PACKAGES); print(f"import site; site.addsitedir({packages!r})")
 LIBRARIES := scvi-tools neuralforecast darts pytorch-forecasting chemprop torch_geometric \
 	bitsandbytes torchao compressed-tensors peft transformers accelerate
 
 .PHONY: demo test test-slow test-exhaustive test-device test-gpu test-deepspeed test-libraries test-oldest lint
+.PHONY: test-newest test-old-triton
 
 demo: $(VENV)/.base
 	$(BIN)/lit-layerstats demo
@@ -49,12 +54,29 @@ $(VENV)-libraries/.installed: pyproject.toml constraints-libraries.txt
 		--editable '.[cpu]' pytest pytest-timeout pytest-xdist $(LIBRARIES)
 	touch $@
 
+test-newest: $(VENV)-newest/.installed
+	$(<D)/bin/python -c 'import torch; print("torch", torch.__version__)'
+	PYTHONDONTWRITEBYTECODE= $(<D)/bin/python -m pytest -q -n 2 --dist loadgroup $(PATCH_TESTS)
+
+test-old-triton: $(VENV)-old-triton/.installed
+	$(<D)/bin/python -m pytest -q -n 2 -m 'not exhaustive' tests/summary/test_triton_compiled.py
+
+$(VENV)-newest/.installed: OTHER_VERSION := --upgrade torch
+$(VENV)-old-triton/.installed: OTHER_VERSION := triton==3.2.0
+# These two hold one package in another version, with what it needs, and borrow all else from the main venv.
+$(VENV)-newest/.installed $(VENV)-old-triton/.installed: $(VENV)/.dev
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/python -c '$(BORROW)' > "$$($(@D)/bin/python -c '$(PACKAGES); print(packages)')/borrowed.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-cache-dir $(OTHER_VERSION)
+	touch $@
+
 test-oldest: $(VENV)-oldest/bin/pytest
 	$< -q -m 'not slow' $(CORE_TESTS)
 
 $(VENV)-oldest/bin/pytest: constraints-oldest.txt
 	$(PYTHON) -m venv $(VENV)-oldest
-	$(@D)/pip install --quiet --constraint $< --editable '.[cpu]' hypothesis matplotlib pytest pytest-timeout pytest-xdist scipy
+	$(@D)/pip install --quiet --constraint $< --editable '.[cpu]' hypothesis matplotlib pytest pytest-timeout pytest-xdist scipy \
+		transformers
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
