@@ -7,7 +7,7 @@ from lit_layerstats.summary.merging import Groups, HostGroups, merge, merge_grou
 from lit_layerstats.summary.pool import Pool
 from lit_layerstats.summary.readout import STATISTICS, statistics, statistics_of_columns
 from lit_layerstats.summary.repeating import Summarizer
-from lit_layerstats.summary.summarizing import summarize
+from lit_layerstats.summary.summarizing import summarize, summarize_deferred
 from lit_layerstats.summary.table import WIDTH, Column, empty, table_device
 
 __all__ = [
@@ -30,5 +30,6 @@ __all__ = [
     "statistics",
     "statistics_of_columns",
     "summarize",
+    "summarize_deferred",
     "table_device",
 ]

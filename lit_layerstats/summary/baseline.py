@@ -1,6 +1,7 @@
 """Copies of many tensors, and summaries of how the tensors have changed since."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lit_layerstats.summary.deferred import MaybeDeferred, apply, resolve
 from lit_layerstats.summary.kernels.addresses import ITEM_SIZES, Field, Jobs
 from lit_layerstats.summary.kernels.dispatch import with_fused
 from lit_layerstats.summary.kernels.work import DTYPES
 from lit_layerstats.summary.locating import Located, Locator, Tensors
 from lit_layerstats.summary.repeating import Launches
-from lit_layerstats.summary.summarizing import summarize
-from lit_layerstats.summary.table import WIDTH, Column, empty, move, upload
+from lit_layerstats.summary.summarizing import summarize_deferred
+from lit_layerstats.summary.table import WIDTH, Column, empty, move, upload, with_rows
 
 Indices = NDArray[np.int64]
 _ALIGNMENT = 64
@@ -72,7 +74,11 @@ class Baseline:
             return True
 
         can_gather = len(jobs) and all(buffer.device == found.device for buffer in self._buffers)
-        for position in found.others if can_gather and with_fused(found.device, gather) else range(len(rows)):
+        buffers_before = len(self._buffers)
+        has_gathered = can_gather and with_fused(found.device, gather)
+        if not has_gathered:
+            del self._buffers[buffers_before:]
+        for position in found.others if has_gathered else range(len(rows)):
             if (tensor := tensors[position]) is not None:
                 self._clones[rows[position]] = self._sample(rows[position], tensor).clone()
 
@@ -94,6 +100,11 @@ class Baseline:
 
         With `strides` they are estimates, of unknown sign and with no bucket counts.
         """
+        return resolve(self.deferred_change(rows, tensors, device, histograms=histograms))
+
+    def deferred_change(
+        self, rows: Sequence[int], tensors: Tensors, device: torch.device, *, histograms: bool
+    ) -> MaybeDeferred:
         found = self._locate(tensors)
         reached, jobs, fits = self._jobs(np.array(rows), found)
         for position in range(len(jobs)) if self._permuted or found.strides else ():
@@ -103,36 +114,46 @@ class Baseline:
             if buffer.is_cuda:  # It may have been made on another stream, which could reuse it while we read.
                 buffer.record_stream(torch.cuda.current_stream(buffer.device))
 
+        subtracted: list[int] = []
+
         def scan(backend: Any) -> Any:
             if is_exact:
                 return self._launches.get(backend.Scan, chosen, len(rows), found.device)(None, histograms)
-            self._slots[reached[fits]] = 0  # Should the kernel fail halfway, these copies are spoilt.
-            self._launches.get(backend.Gather, chosen, found.device)(True)
+            gather = self._launches.get(backend.Gather, chosen, found.device)
+            slots = self._slots[reached[fits]]
+            if np.ptp(chosen[:, Field.DTYPE]):  # Should a later launch fail, the copies are spoilt.
+                self._slots[reached[fits]] = 0
+            gather(True)
+            self._slots[reached[fits]] = slots
+            subtracted.extend(reached[fits].tolist())
             differences = chosen.copy()
             differences[:, Field.VALUES], differences[:, Field.MINUS] = chosen[:, Field.MINUS], 0
             return self._launches.get(backend.Scan, differences, len(rows), found.device)(None, False)
 
-        table: Tensor | None = with_fused(found.device, scan) if len(chosen) else None
-        rest = sorted([*found.others, *jobs[~fits | (table is None), Field.ROW].tolist()])
-        table = (
+        scanned: Tensor | None = with_fused(found.device, scan) if len(chosen) else None
+        rest = sorted([*found.others, *jobs[~fits | (scanned is None), Field.ROW].tolist()])
+        table: MaybeDeferred = (
             empty(len(rows), histograms=histograms and is_exact, device=device)
-            if table is None
-            else move(table, device)
+            if scanned is None
+            else move(scanned, device)
         )
         if rest:
-            one_by_one = self._change_of([(rows[position], tensors[position]) for position in rest], device, histograms)
-            table.index_copy_(0, upload(rest, device), one_by_one)
-        return table if is_exact else self._for_whole_tensors(table, found, tensors)
+            pairs = [(rows[position], tensors[position]) for position in rest]
+            table = apply(partial(with_rows, rest), table, self._change_of(pairs, set(subtracted), device, histograms))
+        return table if is_exact else apply(partial(self._for_whole_tensors, _sizes_of(found, tensors)), table)
 
-    def _change_of(self, pairs: list[tuple[int, Any]], device: torch.device, histograms: bool) -> Tensor:
+    def _change_of(
+        self, pairs: list[tuple[int, Any]], subtracted: set[int], device: torch.device, histograms: bool
+    ) -> MaybeDeferred:
+        """The copies of the `subtracted` rows are differences already."""
         copies = [self._copy_of(row, tensor) for row, tensor in pairs]
-        now = [None if copy is None else self._sample(*pair) for copy, pair in zip(copies, pairs, strict=True)]
         if self.strides is None:
-            return summarize(now, minus=copies, histograms=histograms, device=device)
-        for copy, sample in zip(copies, now, strict=True):
-            if copy is not None and sample is not None:
-                copy -= move(sample, copy.device)  # In place, so that it takes no more memory.
-        return summarize(copies, device=device)
+            now = [None if copy is None else tensor.detach() for copy, (_, tensor) in zip(copies, pairs, strict=True)]
+            return summarize_deferred(now, minus=copies, histograms=histograms, device=device)
+        for copy, (row, tensor) in zip(copies, pairs, strict=True):
+            if copy is not None and row not in subtracted:
+                copy -= move(self._sample(row, tensor), copy.device)  # In place, so that it takes no more memory.
+        return summarize_deferred(copies, device=device)
 
     def _copy_of(self, row: int, tensor: Tensor) -> Tensor | None:
         size, code, address = self._slots[row, [*_FORM, Field.MINUS]].tolist()
@@ -149,11 +170,8 @@ class Baseline:
     def _sample(self, row: int, tensor: Tensor) -> Tensor:
         return evenly_spaced(tensor, 1 if self.strides is None else int(self.strides[row]))
 
-    def _for_whole_tensors(self, table: Tensor, found: Located, tensors: Any) -> Tensor:
+    def _for_whole_tensors(self, sizes: NDArray[np.float64], table: Tensor) -> Tensor:
         """Scale the samples' sums up to the size of their tensors."""
-        sizes = np.zeros(len(tensors))
-        sizes[found.jobs[:, Field.ROW]] = found.jobs[:, Field.SIZE]
-        sizes[found.others] = [tensors[position].numel() for position in found.others]
         if (
             self._whole_sizes is None
             or self._whole_sizes[0] != sizes.tobytes()
@@ -169,6 +187,13 @@ class Baseline:
         table = torch.where(is_additive, table * (whole / sampled.clamp(min=1))[:, None], table)
         table[:, Column.SIZE] = whole * (sampled > 0)
         return table
+
+
+def _sizes_of(found: Located, tensors: Any) -> NDArray[np.float64]:
+    sizes = np.zeros(len(tensors))
+    sizes[found.jobs[:, Field.ROW]] = found.jobs[:, Field.SIZE]
+    sizes[found.others] = [tensors[position].numel() for position in found.others]
+    return sizes
 
 
 def evenly_spaced(tensor: Tensor, stride: int) -> Tensor:

@@ -11,7 +11,7 @@ from lit_layerstats.summary.kernels.work import DTYPES, Item
 from lit_layerstats.summary.quantized import dequantized
 from lit_layerstats.summary.table import move
 
-# The most elements that are ever copied at once.
+# The most elements that are copied at once on the CPU, where they should stay in a cache.
 PIECE = 1 << 19
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -45,8 +45,38 @@ def checked(values: Tensor, mask: Tensor | None, minus: Tensor | None) -> Item:
     if mask is not None:
         mask = _readable(mask)
         mask = mask if mask.layout is torch.strided else mask.to_dense()
-        mask = move(mask, values.device).view(_mask_shape(tuple(mask.shape), tuple(values.shape)))
+        mask = move(unexpanded(mask.view(_mask_shape(tuple(mask.shape), tuple(values.shape)))), values.device)
     return Item(values, mask, minus)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A view that has a size of 1 wherever the tensor only repeats itself."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
+
+
+def is_repetition(item: Item) -> bool:
+    """Whether it is only a smaller tensor that was expanded."""
+    values, mask, minus = item
+    is_alone = mask is None and minus is None and values.layout is torch.strided
+    return is_alone and unexpanded(values).numel() < values.numel()
+
+
+def _is_strided(item: Item) -> bool:
+    return all(part is None or (type(part) in _PLAIN and part.layout is torch.strided) for part in item)
+
+
+def is_ordinary(item: Item) -> bool:
+    """Whether one `copy_` and one `sub_` give its values, with no memory besides their target."""
+    return _is_strided(item) and not item.values.is_complex() and (item.minus is None or item.minus.dtype in DTYPES)
+
+
+def working_dtype(item: Item) -> torch.dtype:
+    """float32, or float64 where that would round the values and the device has it."""
+    dtypes = [part.dtype for part in (item.values, item.minus) if part is not None]
+    is_wide = not item.values.is_mps and any(dtype.is_complex or dtype in _NOT_EXACT_IN_FLOAT32 for dtype in dtypes)
+    return torch.float64 if is_wide else torch.float32
 
 
 def _readable(tensor: Tensor) -> Tensor:
@@ -81,9 +111,7 @@ def _mask_shape(mask: tuple[int, ...], values: tuple[int, ...]) -> tuple[int, ..
 
 def in_memory_order(item: Item) -> Item:
     """The same item with its dimensions sorted by stride, which makes a transposed tensor contiguous."""
-    if not all(part is None or (type(part) in _PLAIN and part.layout is torch.strided) for part in item):
-        return item
-    if item.values.is_contiguous():
+    if not _is_strided(item) or item.values.is_contiguous():
         return item
     order = sorted(range(item.values.dim()), key=item.values.stride, reverse=True)
     mask, minus = (None if part is None else part.permute(order) for part in item[1:])
@@ -97,27 +125,57 @@ def in_place(item: Item) -> Item | None:
         return None
     if mask is None:
         return item
-    varying = max((dim + 1 for dim, size in enumerate(mask.shape) if size > 1), default=0)
-    shape = values.shape[:varying] + mask.shape[varying:]
-    if type(mask) is Tensor and mask.dtype == torch.bool and mask.shape == shape and mask.is_contiguous():
+    shape = _shape_of_flags(item.values, mask)
+    if _are_flags(mask, shape):
         return item
     return Item(values, _copy(mask, shape, torch.bool), minus) if math.prod(shape) <= 4 * PIECE else None
 
 
-def pieces(item: Item) -> Iterator[Item]:
-    """Copies of the item's parts, as kernels take them, none larger than `PIECE`."""
-    values = item.values
-    if values.numel() <= PIECE:
-        yield _staged(item)
+def _shape_of_flags(values: Tensor, mask: Tensor) -> tuple[int, ...]:
+    """That of a mask in which each flag stands for a run of consecutive values."""
+    varying = max((dim + 1 for dim, size in enumerate(mask.shape) if size > 1), default=0)
+    return (*values.shape[:varying], *mask.shape[varying:])
+
+
+def _are_flags(mask: Tensor, shape: tuple[int, ...]) -> bool:
+    return type(mask) is Tensor and mask.dtype == torch.bool and mask.shape == shape and mask.is_contiguous()
+
+
+def cut_for_staging(item: Item, room: int) -> Iterator[Item]:
+    """As few parts of the item as leave `staged` with at most `room` bytes to copy for each."""
+    if not is_ordinary(item):
+        return cut(item, PIECE)
+    values, mask, _ = item
+    size = 0 if _stays(item) else values.numel() * _staged_dtype(item).itemsize
+    size += 0 if mask is None else math.prod(_shape_of_flags(values, mask))
+    return cut(item, values.numel() * room // max(size, room))
+
+
+def cut(item: Item, most: int) -> Iterator[Item]:
+    """Parts of the item with at most so many values each. Those of a strided tensor are views."""
+    if item.values.numel() <= most:
+        yield item
         return
-    dim = next(dim for dim, size in enumerate(values.shape) if size > 1)
-    size = values.shape[dim]
-    step = max(1, PIECE // (values.numel() // size))
+    item = _with_fewest_dimensions(item) if _is_strided(item) else item
+    dim = next(dim for dim, size in enumerate(item.values.shape) if size > 1)
+    size = item.values.shape[dim]
+    step = max(1, most // (item.values.numel() // size))
     whole = [part if part is None or part.layout is torch.strided else part.to_sparse_coo() for part in item]
     for start in range(0, size, step):
-        cut = [part if part is None else _narrow(part, dim, start, min(step, size - start)) for part in whole]
-        assert cut[0] is not None
-        yield from pieces(Item(cut[0], cut[1], cut[2]))
+        parts = [part if part is None else _narrow(part, dim, start, min(step, size - start)) for part in whole]
+        assert parts[0] is not None
+        yield from cut(Item(parts[0], parts[1], parts[2]), most)
+
+
+def _with_fewest_dimensions(item: Item) -> Item:
+    """Neighbouring dimensions are joined where all parts allow it, so that a cut can fall almost anywhere."""
+    parts = [None if part is None else part.expand(item.values.shape).squeeze() for part in item]
+    for dim in reversed(range(sum(size > 1 for size in item.values.shape) - 1)):
+        if all(part is None or part.stride(dim) == part.stride(dim + 1) * part.size(dim + 1) for part in parts):
+            parts = [None if part is None else part.flatten(dim, dim + 1) for part in parts]
+    values, mask, minus = parts
+    assert values is not None
+    return Item(values, None if mask is None else unexpanded(mask), minus)
 
 
 def _narrow(tensor: Tensor, dim: int, start: int, length: int) -> Tensor:
@@ -126,19 +184,28 @@ def _narrow(tensor: Tensor, dim: int, start: int, length: int) -> Tensor:
     return tensor.narrow_copy(dim, start, length) if tensor.is_sparse else tensor.narrow(dim, start, length)
 
 
-def _staged(item: Item) -> Item:
+def _stays(item: Item) -> bool:
+    return item.minus is None and is_addressable(item.values)
+
+
+def _staged_dtype(item: Item) -> torch.dtype:
+    return item.values.dtype if item.minus is None and item.values.dtype in DTYPES else working_dtype(item)
+
+
+def staged(item: Item) -> Item:
+    """The item as kernels take it, with nothing left to subtract. Whatever they can't read in place is copied."""
     values, mask, minus = (part if part is None or part.layout is torch.strided else part.to_dense() for part in item)
     assert values is not None
-    dtypes = [values.dtype] if minus is None else [values.dtype, minus.dtype]
-    wide = values.device.type != "mps" and any(d.is_complex or d in _NOT_EXACT_IN_FLOAT32 for d in dtypes)
-    real = torch.float64 if wide else torch.float32
-    dtype = real.to_complex() if any(d.is_complex for d in dtypes) else real
-    copy = _copy(values, values.shape, dtype)
-    if minus is not None:
-        copy -= _copy(minus, values.shape, dtype)
-    staged = in_place(Item(copy.abs() if dtype.is_complex else copy, mask))
-    assert staged is not None
-    return staged
+    if not _stays(item):
+        is_complex = values.is_complex() or (minus is not None and minus.is_complex())
+        dtype = _staged_dtype(item).to_complex() if is_complex else _staged_dtype(item)
+        values = _copy(values, values.shape, dtype)
+        if minus is not None:
+            values -= minus if is_ordinary(item) else _copy(minus, values.shape, dtype)
+        values = values.abs() if is_complex else values
+    if mask is not None and not _are_flags(mask, shape := _shape_of_flags(values, mask)):
+        mask = _copy(mask, shape, torch.bool)
+    return Item(values, mask)
 
 
 def _copy(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 
 from lit_layerstats._compat.stand_ins import outside_the_compiler
+from lit_layerstats.summary.deferred import MaybeDeferred, apply, resolve
 from lit_layerstats.summary.kernels.addresses import Jobs
 from lit_layerstats.summary.kernels.dispatch import with_fused
 from lit_layerstats.summary.locating import Locator, Tensors
-from lit_layerstats.summary.summarizing import scale_on, summarize
-from lit_layerstats.summary.table import move, rescaled, table_device, upload
+from lit_layerstats.summary.summarizing import scale_on, summarize_deferred
+from lit_layerstats.summary.table import move, rescaled, table_device, with_rows
 
 _LAUNCHES_KEPT = 6
 
@@ -46,6 +48,12 @@ class Summarizer:
     def __call__(
         self, tensors: Tensors, device: torch.device, *, scale: float | Tensor | None = None, histograms: bool = False
     ) -> Tensor:
+        return resolve(self.deferred(tensors, device, scale=scale, histograms=histograms))
+
+    @outside_the_compiler
+    def deferred(
+        self, tensors: Tensors, device: torch.device, *, scale: float | Tensor | None = None, histograms: bool = False
+    ) -> MaybeDeferred:
         found, home = self._locate(tensors), table_device(device)
         factor = scale_on(table_device(found.device), scale)
 
@@ -54,8 +62,9 @@ class Summarizer:
             return move(table if factor is None else rescaled(table, factor), home)
 
         if not len(found.jobs) or (table := with_fused(found.device, scan)) is None:
-            return summarize(tensors, scale=scale, histograms=histograms, device=home)
-        if found.others:
-            rest = summarize([tensors[row] for row in found.others], scale=scale, histograms=histograms, device=home)
-            table.index_copy_(0, upload(found.others, home), rest)
-        return table
+            return summarize_deferred(tensors, scale=scale, histograms=histograms, device=home)
+        if not found.others:
+            return table
+        others = [tensors[row] for row in found.others]
+        rest = summarize_deferred(others, scale=scale, histograms=histograms, device=home)
+        return apply(partial(with_rows, found.others), table, rest)

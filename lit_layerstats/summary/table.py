@@ -1,6 +1,7 @@
 """A table holds one summary a row, in float64: the columns of `Column`, then bucket counts if it has histograms."""
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -57,13 +58,26 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor
     if device.type != "cuda":
         return tensor.to(device)
-    # The pinned allocator keeps this block from reuse until the copy has run, however soon it is dropped.
-    return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
+    if tensor.is_cpu and tensor.layout is torch.strided:
+        # Pinning keeps the strides, so it fails where elements share memory, as in an expanded mask.
+        # The pinned allocator keeps the block from reuse until the copy has run, however soon it is dropped.
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """Host numbers as a tensor on `device`, without the wait of `torch.tensor(values, device=device)`."""
     return move(torch.as_tensor(values, dtype=dtype, device="cpu"), device)
+
+
+def first_filled(table: Tensor, fallback: Tensor) -> Tensor:
+    """Each row of `table`, or of `fallback` where that is empty."""
+    return torch.where(table[:, Column.SIZE, None] > 0, table, fallback)
+
+
+def with_rows(rows: Sequence[int], table: Tensor, summaries: Tensor) -> Tensor:
+    """`table`, changed in place so that these rows hold `summaries`."""
+    return table.index_copy_(0, upload(rows, table.device), summaries)
 
 
 def repeated(table: Tensor, times: int) -> Tensor:

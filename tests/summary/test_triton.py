@@ -9,7 +9,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-SUITES = ["test_kernels.py", "test_repeating.py", "test_triton_edges.py"]
+SUITES = ["test_kernels.py", "test_repeating.py", "test_triton_edges.py", "test_triton_checked.py"]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
-"""Chooses the back end for a device, and falls back to torch where a fused kernel won't compile or load."""
+"""Chooses the back end for a device, and falls back to torch where a fused kernel is wrong or won't load."""
 
+import logging
 import os
 from collections.abc import Callable
 from importlib import import_module
@@ -7,21 +8,24 @@ from importlib.util import find_spec
 from typing import TypeVar, cast
 
 import torch
-from torch import Tensor
 
 from lit_layerstats._warnings import warn
+from lit_layerstats.summary.deferred import MaybeDeferred
 from lit_layerstats.summary.kernels import torch_backend
 from lit_layerstats.summary.kernels.addresses import address_table
-from lit_layerstats.summary.kernels.fused import Backend
+from lit_layerstats.summary.kernels.fused import Backend, KernelFault, KernelUnchecked, in_one_line
 from lit_layerstats.summary.kernels.work import Work
 
 VARIABLE = "LIT_LAYERSTATS_BACKEND"
 _FUSED = {"cpu": "numba", "cuda": "triton"}
+_MODULES = {"numba": "numba_backend", "triton": "triton_checked"}
 _INSTALL = {"numba": "run `pip install numba`", "triton": "it comes with CUDA builds of torch on Linux"}
 _Result = TypeVar("_Result")
 
 # A fused back end once it has loaded; None once it is known to be missing or broken.
 _loaded: dict[str, Backend | None] = {}
+# The back ends that the user has been warned of.
+_reported: set[str] = set()
 
 
 def forced_backend() -> str | None:
@@ -32,7 +36,7 @@ def forced_backend() -> str | None:
 
 
 def _load(name: str) -> Backend:
-    return cast(Backend, import_module(f"{__package__}.{name}_backend"))
+    return cast(Backend, import_module(f"{__package__}.{_MODULES[name]}"))
 
 
 def _load_forced(name: str, device: torch.device) -> Backend:
@@ -50,11 +54,12 @@ def _load_forced(name: str, device: torch.device) -> Backend:
 
 def with_fused(device: torch.device, use: Callable[[Backend], _Result]) -> _Result | None:
     """What `use` makes of the device's fused back end. None if there is none, or if it fails."""
-    if (forced := forced_backend()) is not None:
-        return None if forced == "torch" else use(_load_forced(forced, device))
-    if (name := _FUSED.get(device.type)) is None:
+    forced = forced_backend()
+    if (name := forced or _FUSED.get(device.type, "torch")) == "torch":
         return None
     try:
+        if forced:
+            return use(_load_forced(name, device))
         if name not in _loaded:
             _loaded[name] = _load(name) if find_spec(name) else None
         return None if (backend := _loaded[name]) is None else use(backend)
@@ -64,19 +69,30 @@ def with_fused(device: torch.device, use: Callable[[Backend], _Result]) -> _Resu
 
 
 def give_up(device: torch.device, error: Exception) -> None:
-    """After a failure of the device's fused back end, leave all its work to torch."""
+    """Leave to torch the work of a kernel that failed its check, and after any other failure all of its back end's."""
+    if isinstance(error, KernelUnchecked):
+        return
     # A lack of memory says nothing about the kernel, and the torch back end needs more.
     if forced_backend() or isinstance(error, MemoryError | torch.OutOfMemoryError):
         raise error
-    _loaded[name := _FUSED[device.type]] = None
+    name = _FUSED[device.type]
+    if not isinstance(error, KernelFault):
+        _loaded[name] = None
+        problem = f"the {name} kernel can't run here ({in_one_line(error)})"
+    elif name in _reported:
+        return
+    else:
+        problem = str(error)
+    _reported.add(name)
+    logging.getLogger("lit_layerstats").debug(problem, exc_info=error)
     warn(
-        f"the {name} kernel can't run here ({type(error).__name__}: {error}), so the slower torch back end "
-        f"takes over, with the same accuracy. Set {VARIABLE}=torch to choose that without this warning"
+        f"{problem}, so the slower torch back end takes over, with the same accuracy. "
+        f"Set {VARIABLE}=torch to choose that without this warning"
     )
 
 
-def run(work: Work) -> Tensor:
-    def scan(backend: Backend) -> Tensor:
+def run(work: Work) -> MaybeDeferred:
+    def scan(backend: Backend) -> torch.Tensor:
         return backend.Scan(address_table(work.items), len(work.items), work.device)(work.scale, work.histograms)
 
     table = with_fused(work.device, scan)

@@ -13,6 +13,22 @@ from torch import Tensor
 from lit_layerstats.summary.kernels.addresses import Jobs
 
 
+class KernelFault(RuntimeError):
+    """A kernel has failed its check. The call that needed it has done nothing, and other kernels may be sound."""
+
+
+class KernelUnchecked(RuntimeError):
+    """A kernel can't be checked at this moment, so the call that needed it has done nothing."""
+
+
+def in_one_line(error: BaseException) -> str:
+    """A compiler's error may hold pages of source and assembly."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:120]}"
+
+
 class Scan(Protocol):
     """Summarizes the tensors of one address table, as often as it is called, with no more work for the host."""
 
@@ -29,6 +45,9 @@ class Gather(Protocol):
 
 class Collector(Protocol):
     """Pools tensors that arrive one at a time and may be changed at once, such as the outputs of layers."""
+
+    staging_bytes: int
+    """How much to copy for each `add`, of a tensor that can't be read in place."""
 
     def add(self, row: int, values: Tensor, mask: Tensor | None) -> None:
         """`values` and `mask` are as a back end gets them in an `Item`. A row may get any number of tensors."""

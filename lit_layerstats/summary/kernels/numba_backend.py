@@ -130,6 +130,8 @@ class Gather:
 class Collector(_Result):
     """It also owns an address table of one row, which it points at each tensor in turn."""
 
+    staging_bytes = 2 << 20  # It stays in a cache.
+
     def __init__(self, rows: int, device: torch.device, scale: Tensor | None, histograms: bool) -> None:
         super().__init__(rows, scale, histograms)
         self._launcher = _Launcher(np.zeros((1, len(Field)), np.int64))

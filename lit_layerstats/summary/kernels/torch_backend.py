@@ -1,11 +1,10 @@
 """The back end that needs nothing but torch and NumPy, for any device."""
 
-from torch import Tensor
-
+from lit_layerstats.summary.deferred import MaybeDeferred
 from lit_layerstats.summary.kernels import torch_cpu, torch_device
 from lit_layerstats.summary.kernels.work import Work
 
 
-def run(work: Work) -> Tensor:
+def run(work: Work) -> MaybeDeferred:
     """On the CPU it costs nothing to look at a result and choose the next step by it. Elsewhere the host would wait."""
     return torch_cpu.run(work) if work.device.type == "cpu" else torch_device.run(work)

@@ -38,6 +38,22 @@ def _upload_together(arrays: list[Jobs], device: torch.device) -> list[Tensor]:
     return list(together.split_with_sizes([array.size for array in arrays]))
 
 
+class Variant(NamedTuple):
+    """What a kernel is compiled for: its `DTYPE`, `MASKED`, `SUBTRACTS` and `WIDE`."""
+
+    code: int
+    is_masked: bool
+    subtracts: bool
+    is_wide: bool
+
+
+def variant_for(values: Tensor, mask: Tensor | None) -> Variant:
+    """That of a lone tensor."""
+    code = CODES[values.dtype]
+    offsets = 0 if mask is None else values.data_ptr() | values.nbytes // mask.numel()
+    return Variant(code, mask is not None, False, code != _FLOAT64 and offsets % 16 == 0)
+
+
 class _Launch(NamedTuple):
     """The jobs of one kind, which one compiled kernel serves."""
 
@@ -46,9 +62,7 @@ class _Launch(NamedTuple):
     programs: int
     offset: int
     """Of its first part among all of a call's, in bytes."""
-    choices: tuple[int, bool, bool]
-    """The kernels' `DTYPE`, `MASKED` and `SUBTRACTS`."""
-    is_wide: bool
+    variant: Variant
 
 
 class Scan:
@@ -72,8 +86,9 @@ class Scan:
             table = in_chunks(jobs[kinds == kind], chunk)
             edges, owners = table[:, Field.FIRST_CHUNK], table[:-1, Field.ROW]
             spans[owners, 0], spans[owners, 1] = self._bytes + edges[:-1] * _PART_BYTES, np.diff(edges)
-            programs, choices = int(edges[-1]), (kind // 8, bool(kind & 4), bool(kind & 2))
-            self._launches.append(_Launch(len(owners), chunk, programs, self._bytes, choices, bool(kind & 1)))
+            programs = int(edges[-1])
+            variant = Variant(kind // 8, bool(kind & 4), bool(kind & 2), bool(kind & 1))
+            self._launches.append(_Launch(len(owners), chunk, programs, self._bytes, variant))
             self._bytes += programs * _PART_BYTES
             tables.append(table)
         *self._tables, self._spans = _upload_together([*tables, spans], device)
@@ -87,10 +102,10 @@ class Scan:
             parts = torch.empty(self._bytes, dtype=torch.uint8, device=device)
             for jobs, launch in zip(self._tables, self._launches, strict=True):
                 grid, shared = (launch.programs,), (jobs, launch.jobs, launch.chunk, factor)
-                first_part, limits = parts.data_ptr() + launch.offset, _limits(*launch.choices[1:])
-                summarize_jobs[grid](*shared, first_part, *launch.choices, launch.is_wide, **limits)
+                limits = _limits(launch.variant.is_masked, launch.variant.subtracts)
+                summarize_jobs[grid](*shared, parts.data_ptr() + launch.offset, *launch.variant, **limits)
                 if histograms:
-                    count_jobs[grid](*shared, table, *launch.choices)
+                    count_jobs[grid](*shared, table, *launch.variant[:-1])
             merge_parts[(self._rows,)](self._spans, parts.data_ptr(), table, width)
         return table
 
@@ -118,8 +133,11 @@ class Collector:
     """Owns each row's parts until `table` merges them. `add` launches once, and once more for histograms.
 
     A row has as many parts as its longest tensor had chunks. Each chunk of a later tensor is merged into the part of
-    the same number, so the memory doesn't grow with the number of tensors.
+    the same number, so the memory doesn't grow with the number of tensors. An `add` that raises has added nothing.
     """
+
+    # Large, so that launches are few. With the parts, it stays under 64 MiB.
+    staging_bytes = 60 << 20
 
     def __init__(self, rows: int, device: torch.device, scale: Tensor | None, histograms: bool) -> None:
         self._histograms, self._scale, self._width = histograms, _address(scale), WIDTH + BUCKETS * histograms
@@ -128,23 +146,27 @@ class Collector:
         self._turns = Turns(self._table, scale)
 
     def add(self, row: int, values: Tensor, mask: Tensor | None) -> None:
-        address, size, code, itemsize = values.data_ptr(), values.numel(), CODES[values.dtype], values.itemsize
+        self._add(row, values, mask, variant_for(values, mask))
+
+    def _add(self, row: int, values: Tensor, mask: Tensor | None, variant: Variant) -> None:
+        address, size, itemsize = values.data_ptr(), values.numel(), values.itemsize
         flags, run = (0, 0) if mask is None else (mask.data_ptr(), size // mask.numel())
-        is_wide = code != _FLOAT64 and (mask is None or (address | run * itemsize) % 16 == 0)
         chunk = min(-(-size // (_PROGRAMS_AT_ONCE * _SHORTEST_CHUNK)) * _SHORTEST_CHUNK, CHUNK_BYTES // itemsize)
         programs = -(-size // chunk)
-        shared, choices = (address, flags, run, size, chunk, self._scale), (code, mask is not None)
+        shared, choices = (address, flags, run, size, chunk, self._scale), (variant.code, variant.is_masked)
         with self._turns.take():
             old = new = self._parts[row]
             self._turns.protect(old, mask)
             filled = 0 if old is None else old.shape[0]
             if programs > filled:  # The launch then reads every old part, so none needs a copy.
                 new = self._table.new_empty(programs, WIDTH)
+            elif self._histograms and old is not None:  # The old parts must outlast a failure of the second launch.
+                new = old.clone()
             parts = _address(old), filled, _address(new)
-            summarize_tensor[(programs,)](*shared, *parts, *choices, is_wide, **_limits(mask is not None))
-            self._parts[row] = new
+            summarize_tensor[(programs,)](*shared, *parts, *choices, variant.is_wide, **_limits(variant.is_masked))
             if self._histograms:
                 count_tensor[(programs,)](*shared, self._table, row % len(self._parts), *choices)
+            self._parts[row] = new
 
     def table(self) -> Tensor:
         rows, device = len(self._parts), self._table.device
