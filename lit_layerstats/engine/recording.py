@@ -157,10 +157,17 @@ class Recording:
         """What the sources have read. The channels of a source that failed are left out."""
         self._settle_rows()
         self.each(lambda source: source.end_step())
+        # Only after all sources have queued their work, so that the results from mps come in one copy.
+        self.each(_resolve_channels)
         for source in self.sources:
             source.fruitless += -math.inf if any(channel.value is not None for channel in source.channels) else 1
         channels = [channel for source in self.sources if not source.failed for channel in source.channels]
-        return {channel: channel.value for channel in channels if channel.value is not None}
+        return {channel: value for channel in channels if (value := channel.resolved()) is not None}
+
+
+def _resolve_channels(source: Source) -> None:
+    for channel in source.channels:
+        channel.value = channel.resolved()
 
 
 def _stamp(tensor: Any) -> tuple[int, int]:

@@ -209,7 +209,7 @@ class Sampler:
                 source.read_on_all_ranks(training)
             values[crew.failures][index] = attempt.failed
             for channel in source.channels:
-                value, channel.value = channel.value, None
+                value, channel.value = channel.resolved(), None
                 if value is not None:
                     values[channel] = value
 

@@ -15,7 +15,8 @@ from lit_layerstats.snapshot.evidence import Floats, Position, Trail
 from lit_layerstats.sources.channel import Buffer
 from lit_layerstats.sources.shards import local_part
 from lit_layerstats.sources.training import Ranks
-from lit_layerstats.summary.table import move, upload
+from lit_layerstats.summary.deferred import MaybeDeferred, defer_move, resolve
+from lit_layerstats.summary.table import move, table_device, upload
 
 # Of a longer gap between two samples, the last steps are kept.
 _LONGEST = 20_000
@@ -25,9 +26,9 @@ _LONGEST = 20_000
 class _Entry:
     step: int
     lr: float
-    scale: Tensor | None
+    scale: MaybeDeferred | None
     position: Position
-    losses: list[tuple[Tensor, bool, int]] = field(default_factory=list)
+    losses: list[tuple[MaybeDeferred, bool, int]] = field(default_factory=list)
     """Each with whether it is scaled, and the number of its batch."""
     divided_by: int | None = None
 
@@ -42,7 +43,9 @@ class TrailKeeper:
 
     def start_batch(self, step: int, position: Position, optimizers: list[Any], scaler: Any) -> None:
         if not self._entries or self._entries[-1].step != step:
-            self._entries.append(_Entry(step, largest_rate(optimizers), present_scale(scaler), position))
+            scale = present_scale(scaler)
+            kept = None if scale is None else _for_tables(scale)
+            self._entries.append(_Entry(step, largest_rate(optimizers), kept, position))
         self._entries[-1].position = position
 
     def end_step(self, optimizers: list[Any], seen: float | None) -> None:
@@ -95,7 +98,7 @@ class TrailKeeper:
             value = value.detach().clone()
         entry.position = entry.position if position[0] is None else position
         entry.divided_by = divided_by
-        entry.losses.append((value, is_scaled, entry.position[1] or 0))
+        entry.losses.append((_for_tables(value), is_scaled, entry.position[1] or 0))
 
     def up_to(self, step: int) -> tuple[range, list[_Entry]]:
         """The steps up to this one. They follow from the numbers of the sampled steps, which all ranks share."""
@@ -106,6 +109,11 @@ class TrailKeeper:
         taken, self._first = self.up_to(step), step + 1
         self._entries.clear()
         return taken
+
+
+def _for_tables(scalar: Tensor) -> MaybeDeferred:
+    """A scalar on mps comes to the host with the next sample's results."""
+    return defer_move(scalar, table_device(scalar.device))
 
 
 Packed = tuple[Buffer, Buffer, Buffer]
@@ -125,7 +133,7 @@ def pack(steps: range, entries: list[_Entry], ranks: Ranks, device: torch.device
         known[2:, row] = [number if number is not None and number >= 0 else -math.inf for number in numbers]
     is_simple = len(entries) == len(steps) and all(len(e.losses) == 1 and e.scale is None for e in entries)
     if is_simple and ranks.world_size == 1:  # The host can tell all the rest from the losses.
-        losses = [move(entry.losses[0][0], device) for entry in entries]
+        losses = [move(resolve(entry.losses[0][0]), device) for entry in entries]
         return losses[0].reshape(1) if len(losses) == 1 else torch.stack(losses), counts, maxima
     totals, scales, first_bad = _on_device(steps, entries, ranks, device)
     return totals, counts, torch.cat([scales, first_bad, upload(known[2:].ravel(), device, torch.float64)])
@@ -135,7 +143,7 @@ def _on_device(steps: range, entries: list[_Entry], ranks: Ranks, device: torch.
     """For each step its loss, its scale, and a code for the batch and rank of its first loss that isn't finite."""
     count, width = len(steps), max([1, *(len(entry.losses) for entry in entries)])
     # For each step the places among `scalars` of its scale, its losses and their divisors. The first two are 0 and 1.
-    scalars = [*torch.arange(2, dtype=torch.float64, device=device)]
+    scalars: list[MaybeDeferred] = [*torch.arange(2, dtype=torch.float64, device=device)]
     places, codes = np.zeros((count, 1 + 2 * width), np.int64), np.zeros((count, width))
     places[:, 1 + width :] = 1
     for entry in entries:
@@ -147,7 +155,7 @@ def _on_device(steps: range, entries: list[_Entry], ranks: Ranks, device: torch.
             places[row, [1 + column, 1 + width + column]] = len(scalars), places[row, 0] if is_scaled else 1
             codes[row, column] = -(batch * ranks.world_size + ranks.rank)  # The maximum is the earliest batch.
             scalars.append(loss)
-    table = torch.stack([move(scalar, device).double() for scalar in scalars])[upload(places, device)]
+    table = torch.stack([move(resolve(scalar), device).double() for scalar in scalars])[upload(places, device)]
     losses = table[:, 1 : 1 + width]
     first_bad = torch.where(losses.isfinite(), -math.inf, upload(codes, device, torch.float64)).amax(1)
     return (losses / table[:, 1 + width :].clamp(min=1e-300)).sum(1), table[:, 0], first_bad

@@ -19,6 +19,7 @@ from lit_layerstats.sources.decoding import add_decoded, decoder_for, warn_of_le
 from lit_layerstats.sources.model_view import LayoutCache, ModelView
 from lit_layerstats.sources.shards import Shard, Sharding
 from lit_layerstats.summary import Column, Summarizer, empty, merge, merge_stack, summarize, table_device
+from lit_layerstats.summary.deferred import resolve
 
 _OUTSIDE_A_TRAINER = ("weight", "grad")
 
@@ -222,7 +223,7 @@ def _summarize(view: ModelView, sources: Sequence[str], notices: Notices) -> Ten
             shards = list(map(sharding.of_weight, parameters))
             decoders = {row: decoder_for(encoding, shards[row]) for row, encoding in view.encodings.items()}
             table = summarize([None if row in decoders else s.local for row, s in enumerate(shards)], device=device)
-            add_decoded(table, decoders, view.layout, notices)
+            table = resolve(add_decoded(table, decoders, view.layout, notices))
             warn_of_left_out(view.hidden_weights, notices)
         else:
             found = zip(sharding.of_gradients(parameters), parameters, strict=True)

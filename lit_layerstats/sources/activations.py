@@ -16,7 +16,9 @@ from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.passes import Observer, Pass, main_tensor
 from lit_layerstats.sources.shards import is_partial, local_part
-from lit_layerstats.summary import Column, Pool
+from lit_layerstats.summary import Pool
+from lit_layerstats.summary.deferred import MaybeDeferred, apply
+from lit_layerstats.summary.table import first_filled
 
 _PLAIN_FORWARDS = (nn.Sequential.forward, nn.Module.forward)
 
@@ -103,16 +105,16 @@ class _OutputSource(OutputTaps):
         self._seen[row] = None
         self._pools[kind].add(row, tensor if is_plain else local_part(tensor), mask, scale)
 
-    def pooled(self) -> Tensor | None:
+    def pooled(self) -> MaybeDeferred | None:
         """Each row from the passes with gradients, or from the others where there was none."""
-        tables = [self._pools[kind].table() for kind in Pass if kind in self._pools]
+        tables = [self._pools[kind].deferred_table() for kind in Pass if kind in self._pools]
         if len(tables) < 2:
             return tables[0] if tables else None
-        return torch.where(tables[0][:, Column.SIZE, None] > 0, tables[0], tables[1])
+        return apply(first_filled, *tables[:2])
 
     def end_step(self) -> None:
         if (table := self.pooled()) is not None:
-            self._table.value = table[:-1]
+            self._table.value = apply(lambda rows: rows[:-1], table)
 
     def explain(self, snapshot: Snapshot) -> None:
         """A layer that has a gradient must have run. One that was skipped has none."""
@@ -166,9 +168,10 @@ class Act(_OutputSource):
     def end_step(self) -> None:
         if (table := self.pooled()) is None:
             return
-        self._table.value, self._entry.value = table[:-1], table[-1:]
+        self._table.value = apply(lambda rows: rows[:-1], table)
+        self._entry.value = apply(lambda rows: rows[-1:], table)
         if self.plan.ranks.rank == 0:  # Its order stands for all, so that the checks say the same on every rank.
-            places = np.zeros(len(table))
+            places = np.zeros(len(self._outputs) + 1)
             places[list(self._seen)] = np.arange(1, len(self._seen) + 1)
             self._order.value = places[:-1]
 

@@ -10,6 +10,7 @@ from lit_layerstats._warnings import Notices
 from lit_layerstats.batches.containers import Key
 from lit_layerstats.batches.padding import find_decoder_mask, find_padding_mask, list_padding_masks
 from lit_layerstats.sources.training import Ranks
+from lit_layerstats.summary.table import move
 
 _ENCODER, _DECODER = (re.compile(rf"(?<![a-z]){short}(?![a-z])|{short}oder", re.IGNORECASE) for short in ("enc", "dec"))
 _VISION = re.compile(r"vision|visual|image|img", re.IGNORECASE)
@@ -42,9 +43,10 @@ class BatchMasks:
             return None
         # Only where the first two dimensions are of one length does the module decide which is the batch.
         shape = output.shape
-        key = stack, shape, shape[0] == shape[1] and is_sequence_first(module)
+        key = stack, shape, output.device, shape[0] == shape[1] and is_sequence_first(module)
         if key not in self._forms:
-            self._forms[key] = self._fit(mask, output, stack, module)
+            fitted = self._fit(mask, output, stack, module)
+            self._forms[key] = None if fitted is None else move(fitted, output.device)
         return self._forms[key]
 
     def for_tokens(self, stack: str, rows: int, length: int) -> Tensor | None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from lit_layerstats.layout import Scope
 from lit_layerstats.summary import WIDTH, empty
-from lit_layerstats.summary.table import upload
+from lit_layerstats.summary.deferred import Deferred, MaybeDeferred, apply, resolve
+from lit_layerstats.summary.table import with_rows
 
 Buffer = Tensor | NDArray[Any]
 
@@ -38,21 +40,27 @@ class Channel:
     """Whether its table has bucket counts on the steps that log histograms."""
     holds_parameters: bool = False
     """Whether each row must cover the whole of one of the layout's tensors, once the ranks have merged."""
-    value: Buffer | None = None
+    value: Buffer | Deferred | None = None
+
+    def resolved(self) -> Buffer | None:
+        return resolve(self.value) if isinstance(self.value, Deferred) else self.value
 
     def blank(self) -> NDArray[np.float64]:
         """The numbers of a rank that has none, for a sum or a maximum."""
         return np.full(self.rows, 0.0 if self.merge is Merge.SUM else -math.inf)
 
-    def write(self, rows: Sequence[int], table: Tensor) -> None:
+    def write(self, rows: Sequence[int], table: MaybeDeferred) -> None:
         """Replace some rows of the table. `rows` are in ascending order."""
         if len(rows) == self.rows:
             self.value = table
             return
-        if not isinstance(self.value, Tensor):
-            self.value = empty(self.rows, histograms=table.shape[1] > WIDTH, device=table.device)
-        self.value.index_copy_(0, upload(rows, table.device), table)
+        whole = self.value if isinstance(self.value, MaybeDeferred) else apply(partial(_empty_like, self.rows), table)
+        self.value = apply(partial(with_rows, rows), whole, table)
 
     def erase(self, rows: Collection[int]) -> None:
-        if rows and isinstance(table := self.value, Tensor):
-            self.write(sorted(rows), empty(len(rows), histograms=table.shape[1] > WIDTH, device=table.device))
+        if rows and isinstance(table := self.value, MaybeDeferred):
+            self.write(sorted(rows), apply(partial(_empty_like, len(rows)), table))
+
+
+def _empty_like(rows: int, table: Tensor) -> Tensor:
+    return empty(rows, histograms=table.shape[1] > WIDTH, device=table.device)

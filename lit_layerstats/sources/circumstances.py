@@ -12,7 +12,7 @@ from lit_layerstats.sources.base import Merged, Plan, Reading, Request, Source
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.shards import local_part
-from lit_layerstats.summary.table import move
+from lit_layerstats.summary.deferred import MaybeDeferred, apply, defer_move
 
 _FLAGS = ("stepped", "unowned", "idle", "resting", "has_gradient", "is_coarse")
 _SETTINGS = 5
@@ -37,7 +37,7 @@ class Circumstances(Source):
     def clear(self) -> None:
         self._has_gradient: dict[int, bool] = {}
         self._rates = np.full((_SETTINGS, len(self.plan.layout.tensors)), -math.inf)
-        self._nonfinite: list[Tensor] = []
+        self._nonfinite: list[MaybeDeferred] = []
 
     def after_backward(self, loss: Tensor | None) -> None:
         if loss is None:
@@ -51,8 +51,8 @@ class Circumstances(Source):
             self._note_loss(loss)
 
     def _note_loss(self, loss: Tensor) -> None:
-        flags = [*self._nonfinite, move(~local_part(loss).detach().isfinite().all(), self.plan.device)]
-        self._nonfinite = [flags[0] if len(flags) == 1 else flags[0] | flags[1]]
+        flags = [*self._nonfinite, defer_move(~local_part(loss).detach().isfinite().all().view(1), self.plan.device)]
+        self._nonfinite = [flags[0] if len(flags) == 1 else apply(torch.logical_or, *flags)]
 
     def read_gradients(self, rows: Sequence[int]) -> None:
         self._has_gradient.update(zip(rows, self.step.training.have_gradients(rows), strict=True))
@@ -74,7 +74,7 @@ class Circumstances(Source):
             self._nonfinite = []
         if step.loss is not None:
             self._note_loss(torch.as_tensor(step.loss))
-        self._is_loss_nonfinite.value = self._nonfinite[0].view(1) if self._nonfinite else None
+        self._is_loss_nonfinite.value = self._nonfinite[0] if self._nonfinite else None
         stepped = sorted(step.stepped - step.unread)
         with_gradient = [row for row, has in self._has_gradient.items() if has and row not in step.idle]
         coarse = [row for row, width in zip(stepped, training.widths(stepped), strict=True) if width < 4]

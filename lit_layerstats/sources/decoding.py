@@ -12,7 +12,9 @@ from lit_layerstats.layout import Layout
 from lit_layerstats.probes.pieces import without_autocast
 from lit_layerstats.sources.encodings import Encoding
 from lit_layerstats.sources.shards import Shard
-from lit_layerstats.summary import WIDTH, summarize
+from lit_layerstats.summary import WIDTH, summarize_deferred
+from lit_layerstats.summary.deferred import MaybeDeferred, apply, concatenate, resolve
+from lit_layerstats.summary.table import with_rows
 
 Decoder = Callable[[], Tensor]
 Decoders = Mapping[int, Decoder]
@@ -58,9 +60,17 @@ def warn_of_left_out(reasons: Mapping[str, str], notices: Notices, what: str = "
         notices.warn(f"{what} left out", f"the {what} of {which} are left out, and scopes pool the rest: {why}")
 
 
-def add_decoded(table: Tensor, decoders: Decoders, layout: Layout, notices: Notices, what: str = "weights") -> Tensor:
+def add_decoded(
+    table: MaybeDeferred, decoders: Decoders, layout: Layout, notices: Notices, what: str = "weights"
+) -> MaybeDeferred:
     """`table`, with the summary of each decoded tensor written into its row."""
+    if not decoders:
+        return table
+    plain = resolve(table)
+    summaries = {}
     for row, values in each_decoded(decoders, layout, notices, what):
-        table[row] = summarize([values], histograms=table.shape[1] > WIDTH, device=table.device)[0]
+        summaries[row] = summarize_deferred([values], histograms=plain.shape[1] > WIDTH, device=plain.device)
         del values
-    return table
+    if not summaries:
+        return plain
+    return apply(partial(with_rows, list(summaries), plain), concatenate(list(summaries.values())))

@@ -25,7 +25,7 @@ class Grad(Source):
         if rows:
             training = self.step.training
             scale = training.loss_scale() if is_scaled else None
-            table = self._summarize(
+            table = self._summarize.deferred(
                 training.gradients(rows),
                 self.plan.device,
                 scale=None if scale is None else 1 / scale,

@@ -107,7 +107,8 @@ class Logits(Source):
     def end_step(self) -> None:
         if self._pools:
             kind, way = min(self._pools)
-            self._table.value, self._log_z.value = self._pools[kind, way].table(), self._sums[way].result()
+            self._table.value = self._pools[kind, way].deferred_table()
+            self._log_z.value = self._sums[way].result()
 
     def interpret(self, merged: Merged) -> Reading:
         if (stats := merged.get(self._table)) is None:

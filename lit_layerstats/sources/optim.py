@@ -35,7 +35,7 @@ class Optim(Source):
             plan.notices.warn("optim slots", f"`optim` has room for {len(self._tables)} states here, not {left_out}")
         self._names.value = names = self._names.blank()
         for name, table, letters in zip(sorted(states), self._tables, names.reshape(-1, 2, _NAME_BYTES), strict=False):
-            plain = self._summarizers[table](states[name], plan.device, histograms=self.step.histograms)
+            plain = self._summarizers[table].deferred(states[name], plan.device, histograms=self.step.histograms)
             decoders = self.step.training.state_decoders[name]
             table.value = add_decoded(plain, decoders, plan.layout, plan.notices, "optimizer states")
             letters[0] = list(legal_name(name).encode()[:_NAME_BYTES].ljust(_NAME_BYTES, b"\0"))

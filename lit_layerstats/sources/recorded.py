@@ -15,7 +15,9 @@ from lit_layerstats.sources.base import Merged, Plan, Reading, Request, Source
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.shards import is_partial, local_part
-from lit_layerstats.summary import Column, Pool
+from lit_layerstats.summary import Pool
+from lit_layerstats.summary.deferred import apply
+from lit_layerstats.summary.table import first_filled
 
 # The ranks merge a table of a fixed size, whichever of them have recorded what.
 MOST_NAMES = 64
@@ -71,8 +73,8 @@ class Recorded(Source):
             self.plan.notices.warn(f"record {why[:20]}", f"record() leaves out {name!r}: {why}")
 
     def end_step(self) -> None:
-        if tables := [self._pools[key].table() for key in sorted(self._pools)]:
-            self._table.value = torch.where(tables[0][:, Column.SIZE, None] > 0, tables[0], tables[-1])
+        if tables := [self._pools[key].deferred_table() for key in sorted(self._pools)]:
+            self._table.value = apply(first_filled, tables[0], tables[-1])
 
     def interpret(self, merged: Merged) -> Reading:
         if (stats := merged.get(self._table)) is None:

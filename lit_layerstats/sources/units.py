@@ -15,6 +15,7 @@ from lit_layerstats.sources.base import Merged, Plan, Reading, Request
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.passes import Pass
+from lit_layerstats.summary.deferred import MaybeDeferred, apply, concatenate, defer_move
 from lit_layerstats.summary.table import move
 
 _MODULES = (nn.ReLU, nn.ReLU6)
@@ -46,7 +47,7 @@ class Units(AfterWeights):
 
     def clear(self) -> None:
         super().clear()
-        self._seen: dict[tuple[int, Pass], tuple[Tensor, int]] = {}
+        self._seen: dict[tuple[int, Pass], tuple[MaybeDeferred, int]] = {}
 
     def start_batch(self) -> None:
         if not self.widths:
@@ -71,9 +72,10 @@ class Units(AfterWeights):
         if self._is_logged and output.dim() > 1 and (mask := self.mask_for(row, module, output, kind)) is not None:
             output = (output != 0) & move(mask, output.device)
         others = [other for other in range(output.dim()) if other != dim % output.dim()]
-        fired = move((output.amax(others) if others else output) != 0, self.plan.device)
+        fired = defer_move((output.amax(others) if others else output) != 0, self.plan.device)
         earlier, positions = self._seen.get((row, kind), (None, 0))
-        self._seen[row, kind] = fired if earlier is None else fired | earlier, positions + output.numel() // len(fired)
+        fired = fired if earlier is None else apply(torch.logical_or, fired, earlier)
+        self._seen[row, kind] = fired, positions + output.numel() // self.widths[row]
 
     def end_step(self) -> None:
         if self._seen:
@@ -82,7 +84,7 @@ class Units(AfterWeights):
                 self._seen.get((row, Pass.TRAINING)) or self._seen.get((row, Pass.WITHOUT_GRADIENTS), (off[:width], 0))
                 for row, width in self.widths.items()
             ]
-            self._fired.value = torch.cat([fired for fired, _ in seen])
+            self._fired.value = concatenate([fired for fired, _ in seen])
             self._positions.value = np.array([positions for _, positions in seen])
 
     def interpret(self, merged: Merged) -> Reading:

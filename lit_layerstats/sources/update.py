@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.sampling import quota_for, stride_for
-from lit_layerstats.summary import BUCKETS, Baseline, Column, Summarizer, empty
+from lit_layerstats.summary import BUCKETS, WIDTH, Baseline, Column, Summarizer, empty
+from lit_layerstats.summary.deferred import MaybeDeferred, apply
 
 ESTIMATED_STATISTICS = ("rms", "norm_l1", "norm_l2", "zero_frac", "size", "ratio")
 
@@ -60,7 +62,7 @@ class Update(Source):
 
     def before_changes(self, rows: Sequence[int]) -> None:
         for some, weights in self.weights_in_turns(self.step.training, self.step.training.with_values(rows)):
-            self._before.write(some, self._summarize(weights, self.plan.device))
+            self._before.write(some, self._summarize.deferred(weights, self.plan.device))
             self._baseline.take(some, weights)
             self._copied.update(some)
 
@@ -72,15 +74,16 @@ class Update(Source):
         step, plan = self.step, self.plan
         self._before.erase(step.idle)
         for rows, after in self.weights_in_turns(step.training, sorted(self._copied - step.idle)):
-            change = self._baseline.change(rows, after, plan.device, histograms=step.histograms)
+            change = self._baseline.deferred_change(rows, after, plan.device, histograms=step.histograms)
             if self._baseline.strides is not None:
                 self._is_estimate.value = np.ones(1)
-                change = torch.nn.functional.pad(change, (0, BUCKETS)) if step.histograms else change
+                change = (
+                    apply(partial(torch.nn.functional.pad, pad=(0, BUCKETS)), change) if step.histograms else change
+                )
             self._table.write(rows, change)
-        if not step.training.optimizers and isinstance(table := self._table.value, torch.Tensor):
+        if not step.training.optimizers and isinstance(table := self._table.value, MaybeDeferred):
             # With no optimizer in sight, a step that moves nothing can't be told from one that is yet to come.
-            has_moved = (table[:, Column.ABS_SUM] + table[:, Column.NONFINITE]).sum() > 0
-            self._table.value = torch.where(has_moved, table, empty(1, histograms=step.histograms, device=plan.device))
+            self._table.value = apply(_empty_unless_moved, table)
 
     def interpret(self, merged: Merged) -> Reading:
         if self._table not in merged or self._before not in merged:
@@ -94,3 +97,8 @@ class Update(Source):
     def explain(self, snapshot: Snapshot) -> None:
         if self.name not in snapshot.sources and not (snapshot.facts and snapshot.facts.idle.any()):
             self.plan.notices.warn("idle", f"no optimizer stepped at step {snapshot.step}, so it has no `update` keys")
+
+
+def _empty_unless_moved(table: torch.Tensor) -> torch.Tensor:
+    has_moved = (table[:, Column.ABS_SUM] + table[:, Column.NONFINITE]).sum() > 0
+    return torch.where(has_moved, table, empty(1, histograms=table.shape[1] > WIDTH, device=table.device))

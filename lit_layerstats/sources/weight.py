@@ -15,6 +15,6 @@ class Weight(Source):
 
     def end_step(self) -> None:
         plan, training = self.plan, self.step.training
-        table = self._summarize(training.weights(), plan.device, histograms=self.step.histograms)
+        table = self._summarize.deferred(training.weights(), plan.device, histograms=self.step.histograms)
         self._table.value = add_decoded(table, training.decoders(training.view.encodings), plan.layout, plan.notices)
         warn_of_left_out(training.view.hidden_weights, plan.notices)

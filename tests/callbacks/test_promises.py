@@ -6,6 +6,7 @@ import traceback
 import tracemalloc
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -155,7 +156,7 @@ def test_a_model_saved_in_the_middle_of_a_sampled_step_holds_nothing_of_ours():
 
 
 def test_a_source_that_fails_costs_one_warning_and_its_own_keys(monkeypatch):
-    monkeypatch.setattr(grad, "Summarizer", lambda: lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(grad, "Summarizer", lambda: SimpleNamespace(deferred=lambda *args, **kwargs: 1 / 0))
     with pytest.warns(LayerStatsWarning, match="`grad` failed with ZeroDivisionError") as caught:
         steps = logged(Task(), loader(), monitor())
     (warning,) = [warning.message for warning in caught if warning.category is LayerStatsWarning]

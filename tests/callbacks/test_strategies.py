@@ -175,7 +175,8 @@ def test_a_sampled_step_costs_two_collectives_and_the_others_none():
 
 
 def fit_failing_on_one_rank():
-    summarizer = (lambda: lambda *args, **kwargs: 1 / 0) if dist.get_rank() else grad.Summarizer
+    broken = mock.Mock(deferred=lambda *args, **kwargs: 1 / 0)
+    summarizer = (lambda: broken) if dist.get_rank() else grad.Summarizer
     with mock.patch.object(grad, "Summarizer", summarizer):
         return with_warnings(lambda: logged(Task(), loader(4), monitor(), strategy="ddp", devices=2))
 

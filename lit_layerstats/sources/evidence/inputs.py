@@ -12,7 +12,8 @@ from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.passes import Pass, main_tensor
 from lit_layerstats.sources.shards import own_values
-from lit_layerstats.summary.table import move, upload
+from lit_layerstats.summary.deferred import MaybeDeferred, apply, defer_move
+from lit_layerstats.summary.table import upload
 
 
 class Inputs(Source):
@@ -36,7 +37,7 @@ class Inputs(Source):
         self._flags = self.declare(Merge.MAX, len(outputs))
 
     def clear(self) -> None:
-        self._sums: dict[int, Tensor] = {}
+        self._sums: dict[int, MaybeDeferred] = {}
         self._last: weakref.ref[Tensor] | None = None
 
     def start_batch(self) -> None:
@@ -66,17 +67,21 @@ class Inputs(Source):
             return
         for tensor in given:
             if (x := own_values(tensor)) is not None:
-                total = move(x.sum(dtype=torch.promote_types(x.dtype, torch.float32)).abs(), self.plan.device).double()
-                self._sums[row] = self._sums[row] + total if row in self._sums else total
+                magnitude = x.sum(dtype=torch.promote_types(x.dtype, torch.float32)).abs()
+                total = apply(Tensor.double, defer_move(magnitude, self.plan.device))
+                self._sums[row] = apply(torch.add, self._sums[row], total) if row in self._sums else total
 
     def _leave(self, output: object, kind: Pass) -> None:
         self._last = None if (tensor := main_tensor(output)) is None else weakref.ref(tensor)
 
     def end_step(self) -> None:
         if self._sums:
-            flags = torch.zeros(self._flags.rows, dtype=torch.bool, device=self.plan.device)
-            flags[upload(list(self._sums), flags.device)] = ~torch.stack(list(self._sums.values())).isfinite()
-            self._flags.value = flags
+            self._flags.value = apply(partial(self._flags_for, list(self._sums)), *self._sums.values())
+
+    def _flags_for(self, rows: list[int], *sums: Tensor) -> Tensor:
+        flags = torch.zeros(self._flags.rows, dtype=torch.bool, device=self.plan.device)
+        flags[upload(rows, flags.device)] = ~torch.stack(sums).isfinite()
+        return flags
 
     def interpret(self, merged: Merged) -> Reading:
         return Reading(facts={"spoilt_inputs": merged[self._flags]})

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.shards import local_part
-from lit_layerstats.summary.table import move
+from lit_layerstats.summary.deferred import MaybeDeferred, apply, defer_move
 
 _TENSORS, _ELEMENTS = 8, 4096
 
@@ -30,13 +31,13 @@ class Leftovers(Source):
     def __init__(self, plan: Plan, view: ModelView) -> None:
         super().__init__(plan, view)
         self._flags = self.declare(Merge.MAX, len(plan.layout.tensors))
-        self._never_clear: dict[int, Tensor | None] = {}
+        self._never_clear: dict[int, MaybeDeferred | None] = {}
         """None right after a step."""
         self._added_to: dict[int, weakref.ref[Tensor]] = {}
         self._last = -2
 
     def clear(self) -> None:
-        self._verdicts: dict[int, Tensor] = {}
+        self._verdicts: dict[int, MaybeDeferred] = {}
         self._before: dict[int, tuple[int, int]] = {}
 
     def start_batch(self) -> None:
@@ -50,12 +51,12 @@ class Leftovers(Source):
     def before_backward(self, loss: Tensor | None) -> None:
         for row, earlier in self._never_clear.items():
             if (gradient := self._gradient(row)) is None:
-                is_left = torch.zeros((), dtype=torch.bool, device=self.plan.device)
+                is_left: MaybeDeferred = torch.zeros((), dtype=torch.bool, device=self.plan.device)
             else:
                 values = (gradient.coalesce().values() if gradient.is_sparse else local_part(gradient)).reshape(-1)
-                is_left = move((values[:: len(values) // _ELEMENTS | 1] != 0).any(), self.plan.device)
+                is_left = defer_move((values[:: len(values) // _ELEMENTS | 1] != 0).any(), self.plan.device)
                 self._before[row] = id(gradient), version(gradient)
-            self._never_clear[row] = is_left if earlier is None else earlier & is_left
+            self._never_clear[row] = is_left if earlier is None else apply(torch.logical_and, earlier, is_left)
 
     def after_backward(self, loss: Tensor | None) -> None:
         for row, stamp in self._before.items():
@@ -69,14 +70,18 @@ class Leftovers(Source):
             if (verdict := self._never_clear.get(row)) is not None:
                 # A loop that assigns `.grad` itself has no need to clear it.
                 added_to = self._added_to.pop(row, None)
-                self._verdicts[row] = verdict & (added_to is not None and added_to() is self._gradient(row))
+                is_added_to = added_to is not None and added_to() is self._gradient(row)
+                self._verdicts[row] = verdict if is_added_to else apply(torch.zeros_like, verdict)
             self._never_clear[row] = None
 
     def end_step(self) -> None:
         if self._verdicts:
-            unknown = torch.full((), -1.0, dtype=torch.float64, device=self.plan.device)
-            known = {row: verdict.double() for row, verdict in self._verdicts.items()}
-            self._flags.value = torch.stack([known.get(row, unknown) for row in range(self._flags.rows)])
+            self._flags.value = apply(partial(self._flags_for, list(self._verdicts)), *self._verdicts.values())
+
+    def _flags_for(self, rows: list[int], *verdicts: Tensor) -> Tensor:
+        unknown = torch.full((), -1.0, dtype=torch.float64, device=self.plan.device)
+        known = {row: verdict.double() for row, verdict in zip(rows, verdicts, strict=True)}
+        return torch.stack([known.get(row, unknown) for row in range(self._flags.rows)])
 
     def interpret(self, merged: Merged) -> Reading:
         flags = merged[self._flags]

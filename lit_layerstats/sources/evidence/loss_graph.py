@@ -12,7 +12,7 @@ from lit_layerstats.snapshot.evidence import LossGraph
 from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
-from lit_layerstats.summary.table import move
+from lit_layerstats.summary.deferred import defer_move
 
 # These change a tensor's shape or type, and none of its values.
 _CARRIERS = {"Alias", "Clone", "Index", "Permute", "ReshapeAlias", "Select", "Slice", "Squeeze", "T", "ToCopy"}
@@ -72,7 +72,7 @@ class Graph(Source):
                 not seen.isdisjoint(kind) for kind in (("LinalgVectorNorm", "Norm"), _RIVALRIES, ("CompiledFunction",))
             )
             self._marks.value = np.array([self._pair, self._row, self._classes, *flags], np.float64)
-        self._cross_entropy.value = None if self._sums is None else move(self._sums, self.plan.device)
+        self._cross_entropy.value = None if self._sums is None else defer_move(self._sums, self.plan.device)
 
     def interpret(self, merged: Merged) -> Reading:
         (pair, row, classes, *flags), (total, count) = merged[self._marks], merged[self._cross_entropy]
