@@ -28,20 +28,44 @@ def rounding(output: Tensor, parameters: Iterable[Tensor]) -> float:
     return max(TOLERANCES.get(kind, 0.0) for kind in kinds)
 
 
+def torch_random_states() -> dict[torch.device, Tensor]:
+    """Of the CPU, and of each accelerator that may be in use."""
+    devices = [torch.device("mps")] if torch.backends.mps.is_available() else []
+    if torch.cuda.is_initialized():
+        devices += [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    states = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+    return states | {torch.device("cpu"): torch.get_rng_state()}
+
+
+def seed_everything(seed: int) -> None:
+    """All that `undisturbed` puts back."""
+    random.seed(seed)
+    np.random.seed(seed)
+    # `torch.manual_seed` would also queue a seed for devices that aren't in use yet, which nothing could take back.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
+
+
 @contextmanager
 def undisturbed(model: object) -> Iterator[None]:
     """Eval mode without gradients. Afterwards each module's mode and the global random state are as they were."""
     owner = getattr(model, "__self__", model)
     modes = {module: module.training for module in owner.modules()} if isinstance(owner, nn.Module) else {}
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    torch_states = torch_random_states()
     try:
         for module in modes:
             module.training = False
-        with torch.random.fork_rng(devices), torch.no_grad():
+        with torch.no_grad():
             yield
     finally:
         for module, mode in modes.items():
             module.training = mode
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_states.pop(torch.device("cpu")))
+        for device, state in torch_states.items():
+            torch.get_device_module(device).set_rng_state(state, device)

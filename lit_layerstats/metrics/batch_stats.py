@@ -9,7 +9,8 @@ from lit_layerstats.batches.conventions import Conventions, conventions_of
 from lit_layerstats.batches.reading import read_entries
 from lit_layerstats.batches.structure import Structure
 from lit_layerstats.metrics.base import Metric
-from lit_layerstats.metrics.gathering import as_tensors
+from lit_layerstats.metrics.gathering import as_tensors, state_device
+from lit_layerstats.summary.table import move
 
 # Tokens, targets, sequences and places, which add up, and the longest sequence.
 COUNTS = 5
@@ -43,13 +44,14 @@ class BatchStats(Metric):
 
     def update(self, batch: object) -> None:
         counts = count_batch(batch, self._conventions)
-        self.counts = merge_counts(torch.stack([self.counts.to(counts.device), counts]))
+        device = state_device(self, counts.device)
+        self.counts = merge_counts(torch.stack([move(self.counts, device), move(counts, device)]))
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         self.counts = merge_counts(torch.stack([self.counts, incoming_state["counts"].to(self.counts.device)]))
 
     def compute(self) -> dict[str, Tensor]:
-        return as_tensors(read_counts(self.counts.tolist()))
+        return as_tensors(read_counts(self.counts.tolist()), self.device)
 
 
 def count_batch(batch: object, conventions: Conventions) -> Tensor:

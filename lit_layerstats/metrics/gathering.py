@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lit_layerstats.metrics.base import Metric
 from lit_layerstats.sources.shards import Shard, collective_device
 from lit_layerstats.summary import merge_stack
 from lit_layerstats.summary.table import upload
@@ -30,7 +31,13 @@ def merge_shards(table: Tensor, shards: Sequence[Shard]) -> Tensor:
     return table
 
 
-def as_tensors(values: dict[str, float]) -> dict[str, Tensor]:
-    return dict(
-        zip(values, torch.tensor(list(values.values()), dtype=torch.float64, device="cpu").unbind(), strict=True)
-    )
+def as_tensors(values: dict[str, float], device: torch.device) -> dict[str, Tensor]:
+    """In float64 where `device` has it. A metric's results must be on its device, or NCCL would refuse to sync them."""
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    numbers = upload(list(values.values()), torch.device("cpu") if device.type == "meta" else device, dtype)
+    return dict(zip(values, numbers.unbind(), strict=True))
+
+
+def state_device(metric: Metric, data: torch.device) -> torch.device:
+    """A metric on an accelerator keeps its state there, where ranks sync it. Any other follows its data."""
+    return data if metric.device.type in ("cpu", "meta") else metric.device

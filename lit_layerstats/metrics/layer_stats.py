@@ -12,7 +12,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from lit_layerstats._warnings import Notices
 from lit_layerstats.layout import Components, Detail, Layout, Overrides, Patterns, Scope, check_detail, check_sources
 from lit_layerstats.metrics.base import Metric
-from lit_layerstats.metrics.gathering import as_tensors, merge_shards
+from lit_layerstats.metrics.gathering import as_tensors, merge_shards, state_device
 from lit_layerstats.metrics.route import Route
 from lit_layerstats.snapshot import flatten, roll_up
 from lit_layerstats.sources.decoding import add_decoded, decoder_for, warn_of_left_out
@@ -20,6 +20,7 @@ from lit_layerstats.sources.model_view import LayoutCache, ModelView
 from lit_layerstats.sources.shards import Shard, Sharding
 from lit_layerstats.summary import Column, Summarizer, empty, merge, merge_stack, summarize, table_device
 from lit_layerstats.summary.deferred import resolve
+from lit_layerstats.summary.table import move
 
 _OUTSIDE_A_TRAINER = ("weight", "grad")
 
@@ -40,7 +41,8 @@ def compute_layer_metrics(
     """
     sources, detail = check_sources(sources, _OUTSIDE_A_TRAINER), check_detail(detail)
     view, notices = LayoutCache(Overrides.of(layers, components, exclude)).view(model), Notices()
-    return _read_out(_summarize(view, sources, notices), view.layout.scopes_at[detail], sources, detail, notices)
+    values = _read_out(_summarize(view, sources, notices), view.layout.scopes_at[detail], sources, detail, notices)
+    return as_tensors(values, torch.device("cpu"))
 
 
 def compute_global_hidden_layer_metrics(
@@ -92,8 +94,9 @@ class HiddenLayerStats(Metric):
             view = self._layouts.view(model)
             table = _summarize(view, self.sources, self._notices)
             known = self._known = _Known(Route(model, view), Summarizer(), _identify(view.layout, self.sources))
-        self.table = self.table.to(table.device)
-        self._reduce_states({"table": table, "identity": known.identity.clone()})
+        device = table_device(state_device(self, table.device))
+        self.table = move(self.table, device)
+        self._reduce_states({"table": move(table, device), "identity": known.identity.clone()})
 
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
         """torchmetrics copies each tensor of a result, which takes milliseconds for hundreds. These are new anyway."""
@@ -124,7 +127,7 @@ class HiddenLayerStats(Metric):
                 f"{self.name} has sources={list(self.sources)}, but a state_dict or a compute group gave it the state "
                 f"of a metric with sources={sources}: give both the same sources"
             )
-        return _read_out(self.table, scopes, sources, self.detail, self._notices)
+        return as_tensors(_read_out(self.table, scopes, sources, self.detail, self._notices), self.device)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         table, identity = incoming_state["table"], incoming_state["identity"]
@@ -237,11 +240,11 @@ def _summarize(view: ModelView, sources: Sequence[str], notices: Notices) -> Ten
 
 def _read_out(
     table: Tensor, scopes: tuple[Scope, ...], sources: Sequence[str], detail: Detail, notices: Notices
-) -> dict[str, Tensor]:
+) -> dict[str, float]:
     blocks = table.cpu().unflatten(0, (len(sources), len(table) // len(sources)))
     stats = {source: roll_up(block, scopes) for source, block in zip(sources, blocks, strict=True)}
     if "grad" in stats and not stats["grad"].values["size"].any():
         notices.warn(
             "grad", "every .grad is None, so there are no `grad` keys: measure after backward(), before zero_grad()"
         )
-    return as_tensors(flatten(stats, detail=detail))
+    return flatten(stats, detail=detail)

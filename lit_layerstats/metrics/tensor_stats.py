@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from lit_layerstats.metrics.base import Metric
-from lit_layerstats.metrics.gathering import as_tensors, merge_shards
+from lit_layerstats.metrics.gathering import as_tensors, merge_shards, state_device
 from lit_layerstats.sources.shards import Sharding, is_dtensor, local_part, reduce_partials
 from lit_layerstats.summary import empty, merge, merge_stack, statistics, summarize
+from lit_layerstats.summary.table import move, table_device
 
 
 def compute_tensor_stats(tensor: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
@@ -22,7 +23,7 @@ def compute_tensor_stats(tensor: Tensor, mask: Tensor | None = None) -> dict[str
     >>> float(stats["norm_l2"]), float(stats["size"])
     (5.0, 3.0)
     """
-    return _read_out(_summarize(tensor, mask)[0])
+    return _read_out(_summarize(tensor, mask)[0], torch.device("cpu"))
 
 
 class TensorStats(Metric):
@@ -41,14 +42,15 @@ class TensorStats(Metric):
 
     def update(self, tensor: Tensor, mask: Tensor | None = None) -> None:
         row, is_ours = _summarize(tensor, mask)
-        rows = [row, empty(1, device=row.device)]
-        self.summary = merge(self.summary.to(row.device), torch.cat(rows if is_ours else rows[::-1]))
+        device = table_device(state_device(self, row.device))
+        rows = [move(row, device), empty(1, device=device)]
+        self.summary = merge(move(self.summary, device), torch.cat(rows if is_ours else rows[::-1]))
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         self.summary = merge(self.summary, incoming_state["summary"].to(self.summary.device))
 
     def compute(self) -> dict[str, Tensor]:
-        return _read_out(merge_stack(self.summary[:, None]))
+        return _read_out(merge_stack(self.summary[:, None]), self.device)
 
 
 def _merge_first_rows(summaries: Tensor) -> Tensor:
@@ -76,5 +78,5 @@ def _summarize(tensor: Any, mask: Any) -> tuple[Tensor, bool]:
     return merge_shards(summarize([shard.local], masks=[mask]), [shard]), not any(coordinate or [1])
 
 
-def _read_out(row: Tensor) -> dict[str, Tensor]:
-    return as_tensors({name: values[0] for name, values in statistics(row.cpu()).items()})
+def _read_out(row: Tensor, device: torch.device) -> dict[str, Tensor]:
+    return as_tensors({name: values[0] for name, values in statistics(row.cpu()).items()}, device)

@@ -53,7 +53,7 @@ def _gap(runner: Runner, name: str, evaluated: Named, outputs: Named) -> float:
     for b in alike:
         x, y = widened(a), widened(b)
         usable = (x.abs() <= scale_of(x)) & y.isfinite()
-        x, y = x[usable].double(), y[usable].double()
+        x, y = x[usable].cpu().double(), y[usable].cpu().double()
         moved = float(distance(x, y).square().mean().sqrt())
         is_rounding = not moved > runner.rounding(a) * float(x.square().mean().sqrt())
         gaps.append(0.0 if is_rounding else moved / (float(max(x.std(correction=0), y.std(correction=0))) or moved))

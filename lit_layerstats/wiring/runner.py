@@ -1,15 +1,13 @@
 """Runs a model again and again, each time from the same state."""
 
-import random
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_layerstats.batches.trial_runs import TOLERANCES, rounding
+from lit_layerstats.batches.trial_runs import TOLERANCES, rounding, seed_everything
 from lit_layerstats.health import Finding
 from lit_layerstats.wiring.inputs import Changes, Inputs
 from lit_layerstats.wiring.nested import Named, tensors_in
@@ -53,7 +51,7 @@ class Runner:
             self._set_mode(train)
             for module in flipped:
                 module.training = not train
-            _seed(seed)
+            seed_everything(seed)
             self.seeded = self.state.random_state()
             with visiting(self.model, visit) if visit else nullcontext(), steadying:
                 output = self.model(*args, **kwargs)
@@ -85,12 +83,3 @@ class Runner:
 
 def finding(name: str, path: str, value: float, reference: float, message: str, advice: str) -> Finding:
     return Finding(name, 0, path or "model", "act", value, reference, message, advice, tensor=path)
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    # `torch.manual_seed` would also queue a seed for devices that aren't in use yet, which nothing could take back.
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)

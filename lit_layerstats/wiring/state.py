@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_layerstats.batches.trial_runs import torch_random_states
+
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -72,7 +74,7 @@ class SavedState:
 
     def random_state(self) -> object:
         """A value that changes whenever a random number is drawn, globally or from a generator of the model's."""
-        states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+        states = torch_random_states().values()
         own = [_state_of(generator) for generator, _ in self._generators]
         return [_comparable(state) for state in (*states, *own, random.getstate(), np.random.get_state())]
 

@@ -2,6 +2,7 @@
 //
 // Its tensors live in the host's memory. Each op looks at that memory as CPU tensors, runs the CPU's kernel, and labels
 // the results with the device again. On the way it refuses what a real device refuses, and tells standin.py of each op.
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>
@@ -89,6 +90,7 @@ struct Hooks : Interface {
   DeviceIndex getCurrentDevice() const override { return current_index; }
   bool isPinnedPtr(const void*) const override { return false; }
   at::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  at::Generator getNewGenerator(DeviceIndex) const override { return at::detail::createCPUGenerator(); }
 };
 
 namespace at {
