@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
@@ -15,6 +15,7 @@ _BLOCKED = -9000.0
 # Logits this far under a query's largest have no weight, and their exponentials would be slow subnormal numbers.
 _NEGLIGIBLE = -60.0
 _MOST_KEYS = 1 << 15
+_KEPT_OF_A_QUERY = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Scores:
     device: torch.device
     block: Callable[[Block], Tensor]
     """A new tensor of logits, in float32 or wider."""
+    input_width: int = 1
+    """Of the inputs from which `block` projects its queries and keys, if it does."""
 
 
 def given_scores(logits: Tensor, width: int) -> Scores:
@@ -66,7 +69,9 @@ def product_scores(query: Tensor, key: Tensor, masks: list[Tensor], is_causal: b
             keys = keys[:, b.heads]
         else:
             keys = keys.index_select(1, torch.arange(b.heads.start, b.heads.stop, device=key.device) // group)
-        logits = (b.of(query, has_keys=False).to(dtype) * factor) @ keys.to(dtype).mT
+        # In this layout the product makes no further copy of them.
+        keys = keys.to(dtype, memory_format=torch.contiguous_format)
+        logits = (b.of(query, has_keys=False).to(dtype) * factor) @ keys.mT
         for mask in masks:
             logits.masked_fill_(~b.of(mask), -math.inf) if mask.dtype == torch.bool else logits.add_(b.of(mask))
         if is_causal:
@@ -77,42 +82,66 @@ def product_scores(query: Tensor, key: Tensor, masks: list[Tensor], is_causal: b
     return Scores((rows, heads, queries, key.shape[2]), width, query.device, block)
 
 
-def chosen_queries(scores: Scores, real: Tensor | None, most: int | None) -> tuple[Tensor, Tensor]:
+def joined_heads(parts: list[Scores]) -> Scores:
+    """The heads of all parts, which are of one shape, one part after another."""
+    rows, heads, queries, keys = parts[0].shape
+
+    def block(b: Block) -> Tensor:
+        pieces = []
+        for number in range(b.heads.start // heads, (b.heads.stop - 1) // heads + 1):
+            own = slice(max(0, b.heads.start - number * heads), min(heads, b.heads.stop - number * heads))
+            pieces.append(parts[number].block(replace(b, heads=own)))
+        return torch.cat(pieces, 1)
+
+    return replace(parts[0], shape=(rows, heads * len(parts), queries, keys), block=block)
+
+
+def chosen_queries(real: Tensor, most: int | None) -> tuple[Tensor, Tensor]:
     """For each row, the positions of at most `most` evenly spaced real queries, and how many each stands for."""
-    rows, _, length, _ = scores.shape
-    real = torch.ones(rows, length, dtype=torch.bool, device=scores.device) if real is None else real
+    rows, length = real.shape
     if most is None or length <= most:
-        return torch.arange(length, device=scores.device).expand(rows, -1), real.float()
+        return torch.arange(length, device=real.device).expand(rows, -1), real.float()
     running = real.cumsum(1)
-    counts, places = running[:, -1:], torch.arange(most, device=scores.device)
+    counts, places = running[:, -1:], torch.arange(most, device=real.device)
     ranks = torch.where(counts > most, (2 * places + 1) * counts // (2 * most), places)
     positions = torch.searchsorted(running, ranks + 1).clamp_(max=length - 1)
     return positions, (ranks < counts) * (counts / most).clamp(min=1)
 
 
+def _block_shape(scores: Scores, most_queries: int | None) -> tuple[int, int, int, int]:
+    """The rows, heads, queries and keys of a block. Its logits fit the room, and so does all that they are made of."""
+    _, all_heads, all_queries, all_keys = scores.shape
+    budget = room(scores.device)
+    tokens = budget // max(scores.width, scores.input_width)
+    keys = max(1, min(all_keys, _MOST_KEYS, tokens))
+    queries = max(1, min(all_queries, most_queries or all_queries, max(budget // keys, 64), tokens))
+    # Short sequences have few logits for each query, and then the numbers that are kept of each query weigh as much.
+    of_a_head = max(queries * (keys + _KEPT_OF_A_QUERY), max(keys, queries) * scores.width)
+    heads = max(1, min(all_heads, budget // of_a_head, budget // (scores.width * scores.input_width)))
+    of_a_row = max(all_heads * of_a_head, max(keys, queries) * scores.input_width, 4 * all_queries)
+    return max(1, budget // of_a_row), heads, queries, keys
+
+
 def by_head(scores: Scores, real: Tensor | None, most_queries: int | None) -> tuple[Tensor, Tensor]:
     """Each head's largest logit, and as `[2, heads]` its count of real queries and the sum of their entropies."""
-    rows, heads, _, keys = scores.shape
-    positions, weights = chosen_queries(scores, real, most_queries)
-    budget, key_step = room(scores.device), min(keys, _MOST_KEYS)
-    query_step = max(1, min(positions.shape[1], max(budget // key_step, 64)))
-    pairs_at_once = max(1, budget // (key_step * max(query_step, scores.width)))
-    steps = pairs_at_once // heads, min(heads, pairs_at_once), query_step
-    largest = torch.full((heads,), -math.inf, dtype=torch.float32, device=scores.device)
-    sums = torch.zeros(
-        2, heads, dtype=torch.float32 if scores.device.type == "mps" else torch.float64, device=scores.device
-    )
-    largest = largest.to(sums.dtype)
-    for row, head, query in product(*map(spans, (rows, heads, positions.shape[1]), steps)):
-        blocks = (scores.block(Block(row, head, positions[row, query], key)) for key in spans(keys, key_step))
-        top, entropy = _softmax_of([_moments(block) for block in blocks])
-        weight = weights[row, None, query] * ~(top <= _BLOCKED)
-        is_counted = weight > 0
-        top = torch.where(is_counted, top.nan_to_num(math.inf, math.inf), -math.inf)
-        largest[head] = torch.maximum(largest[head], top.amax((0, 2)))
-        sums[:, head] += torch.stack([weight, torch.where(is_counted, entropy * weight, 0)]).sum(
-            (1, 3), dtype=sums.dtype
-        )
+    rows, heads, queries, keys = scores.shape
+    row_step, head_step, query_step, key_step = _block_shape(scores, most_queries)
+    dtype = torch.float32 if scores.device.type == "mps" else torch.float64
+    largest = torch.full((heads,), -math.inf, dtype=dtype, device=scores.device)
+    sums = torch.zeros(2, heads, dtype=dtype, device=scores.device)
+    if real is None:
+        real = torch.ones((), dtype=torch.bool, device=scores.device).expand(rows, queries)
+    for row in spans(rows, row_step):
+        positions, weights = chosen_queries(real[row], most_queries)
+        for head, query in product(spans(heads, head_step), spans(positions.shape[1], query_step)):
+            blocks = (Block(row, head, positions[:, query], key) for key in spans(keys, key_step))
+            top, entropy = _softmax_of([_moments(scores.block(block)) for block in blocks])
+            weight = weights[:, None, query] * ~(top <= _BLOCKED)
+            is_counted = weight > 0
+            top = torch.where(is_counted, top.nan_to_num(math.inf, math.inf), -math.inf)
+            largest[head] = torch.maximum(largest[head], top.amax((0, 2)))
+            terms = torch.stack([weight, torch.where(is_counted, entropy * weight, 0)])
+            sums[:, head] += terms.sum((1, 3), dtype=dtype)
     return largest, sums
 
 

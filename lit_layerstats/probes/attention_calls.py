@@ -2,13 +2,15 @@
 
 import inspect
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_layerstats.probes.attention import Scores, given_scores, product_scores
+from lit_layerstats.probes.attention import Block, Scores, given_scores, joined_heads, product_scores
+from lit_layerstats.probes.pieces import working_type
 
 _SDPA = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 _MULTIHEAD = tuple(inspect.signature(F.multi_head_attention_forward).parameters)
@@ -44,6 +46,8 @@ def in_four_dimensions(tensor: Tensor, rows: int | None) -> Tensor:
 
 def sdpa_scores(given: Arguments, rows: int | None) -> Scores:
     query, key, mask = given["query"], given["key"], given.get("attn_mask")
+    if query.dim() > 4 and query.shape[1]:  # Flattening its heads would copy a mask that they share.
+        return joined_heads([sdpa_scores(part, rows) for part in _along_second_dimension(given)])
     if query.dim() != 4 or key.dim() != 4:
         key = key.expand(*query.shape[:-2], -1, -1) if not given.get("enable_gqa") else key
         mask = None if mask is None else in_four_dimensions(mask.expand(*query.shape[:-1], key.shape[-2]), rows)
@@ -52,39 +56,96 @@ def sdpa_scores(given: Arguments, rows: int | None) -> Scores:
     return product_scores(query, key, masks, bool(given.get("is_causal")), given.get("scale"))
 
 
+def _along_second_dimension(given: Arguments) -> list[Arguments]:
+    query = given["query"]
+    tensors = {name: given[name] for name in ("query", "key", "attn_mask") if given.get(name) is not None}
+    aligned = {name: tensor[(None,) * (query.dim() - tensor.dim())] for name, tensor in tensors.items()}
+    return [
+        given | {name: tensor[:, min(index, tensor.shape[1] - 1)] for name, tensor in aligned.items()}
+        for index in range(query.shape[1])
+    ]
+
+
 def softmax_scores(logits: Tensor, rows: int | None, width: int) -> Scores:
     return given_scores(in_four_dimensions(logits, rows), width)
 
 
 def multihead_scores(given: Arguments) -> tuple[Scores, Tensor | None]:
-    """It projects the queries and keys again. For self-attention it also gives the queries that aren't padding."""
-    query, key, heads = given["query"], given["key"], given["num_heads"]
-    packed, bias = given.get("in_proj_weight"), given.get("in_proj_bias")
+    """For self-attention it also gives the queries that aren't padding."""
+    query, key, padding = given["query"], given["key"], given.get("key_padding_mask")
+    scores = _Multihead(given).scores()
     is_self = query.shape == key.shape and query.data_ptr() == key.data_ptr()
-    weights = (given["q_proj_weight"], given["k_proj_weight"]) if packed is None else packed.chunk(3)
-    biases: Any = (None, None) if bias is None else bias.chunk(3)
+    if padding is None or not is_self:
+        return scores, None
+    real = ~padding if padding.dtype == torch.bool else padding > -math.inf
+    return scores, real.view(scores.shape[0], -1)
 
-    def project(x: Tensor, index: int) -> Tensor:
-        x = x[:, None] if x.dim() == 2 else x
-        own = None if biases[index] is None else biases[index].to(x.dtype)
-        by_head: Tensor = F.linear(x, weights[index].to(x.dtype), own).unflatten(-1, (heads, -1))
-        return by_head.permute(1, 2, 0, 3)
 
-    queries, keys = project(query, 0), project(key, 1)
-    rows, _, length, width = keys.shape
-    extra = [] if given.get("bias_k") is None else [given["bias_k"].to(keys.dtype).view(1, heads, 1, width)]
-    if given.get("static_k") is not None:
-        keys = given["static_k"].unflatten(0, (rows, heads))
-    if extra := extra + [keys.new_zeros(1, heads, 1, width)] * bool(given.get("add_zero_attn")):
-        keys = torch.cat([keys, *(each.expand(rows, -1, -1, -1) for each in extra)], 2)
-    masks, real = [], None
-    if (pairs := given.get("attn_mask")) is not None:
-        masks.append(pairs[None, None] if pairs.dim() == 2 else pairs.unflatten(0, (rows, heads)))
-    if (padding := given.get("key_padding_mask")) is not None:
-        masks.append(padding.view(rows, 1, 1, -1))
-        real = (
-            (~padding if padding.dtype == torch.bool else padding > -math.inf).view(rows, length) if is_self else None
-        )
-    masks = [F.pad(mask, (0, len(extra))) if extra else mask for mask in masks]
-    # Here a boolean mask is True on the pairs that are blocked.
-    return product_scores(queries, keys, [~m if m.dtype == torch.bool else m for m in masks], False, None), real
+class _Multihead:
+    """Projects the queries and keys of a `multi_head_attention_forward` again, a block at a time.
+
+    It owns the keys that it projected last, which the next block of queries is likely to need too.
+    """
+
+    def __init__(self, given: Arguments) -> None:
+        inputs = (given["query"], given["key"])
+        self._query, self._key = (x[None] if x.dim() == 2 else x.transpose(0, 1) for x in inputs)
+        packed, bias = given.get("in_proj_weight"), given.get("in_proj_bias")
+        self._weights = (given["q_proj_weight"], given["k_proj_weight"]) if packed is None else packed.chunk(3)
+        self._biases = None if bias is None else bias.chunk(3)
+        self._heads: int = given["num_heads"]
+        self._width = len(self._weights[0]) // self._heads
+        self._dtype = working_type(self._query)
+        self._last: tuple[tuple[slice, ...], Tensor] | None = None
+
+        rows = len(self._query)
+        static = given.get("static_k")
+        self._static: Tensor | None = None if static is None else static.unflatten(0, (rows, self._heads))
+        self._length = self._key.shape[1] if self._static is None else self._static.shape[2]
+        # Keys that follow the sequence's own, are the same in every row, and are never masked.
+        self._extra = [] if given.get("bias_k") is None else [given["bias_k"].view(self._heads, 1, self._width)]
+        if given.get("add_zero_attn"):
+            self._extra.append(self._key.new_zeros(self._heads, 1, self._width))
+        self._masks = []
+        if (pairs := given.get("attn_mask")) is not None:
+            self._masks.append(pairs[None, None] if pairs.dim() == 2 else pairs.unflatten(0, (rows, self._heads)))
+        if (padding := given.get("key_padding_mask")) is not None:
+            self._masks.append(padding.view(rows, 1, 1, -1))
+
+    def scores(self) -> Scores:
+        rows, queries, _ = self._query.shape
+        shape = rows, self._heads, queries, self._length + len(self._extra)
+        input_width = max(self._query.shape[2], self._key.shape[2])
+        return Scores(shape, self._width, self._query.device, self._block, input_width)
+
+    def _project(self, x: Tensor, which: int, heads: slice) -> Tensor:
+        """From `[rows, tokens, features]` to `[rows, heads, tokens, width]`."""
+        features = slice(heads.start * self._width, heads.stop * self._width)
+        bias = None if self._biases is None else self._biases[which][features].to(x.dtype)
+        projected = F.linear(x, self._weights[which][features].to(x.dtype), bias)
+        by_head: Tensor = projected.unflatten(-1, (heads.stop - heads.start, self._width)).transpose(1, 2)
+        return by_head.to(self._dtype).contiguous()
+
+    def _keys(self, b: Block) -> Tensor:
+        place = b.rows, b.heads, b.keys
+        if self._static is not None:
+            return self._static[place].to(self._dtype)
+        if self._last is None or self._last[0] != place:
+            self._last = None  # So that the old keys and the new never take memory together.
+            self._last = place, self._project(self._key[b.rows, b.keys], 1, b.heads)
+        return self._last[1]
+
+    def _block(self, b: Block) -> Tensor:
+        own = replace(b, keys=slice(min(b.keys.start, self._length), min(b.keys.stop, self._length)))
+        keys = self._keys(own)
+        queries = self._project(b.of(self._query[:, None], has_keys=False)[:, 0], 0, b.heads) * self._width**-0.5
+        logits: Tensor = queries @ keys.mT
+        for mask in self._masks:  # Here a boolean mask is True on the pairs that are blocked.
+            if mask.dtype == torch.bool:
+                logits.masked_fill_(own.of(mask), -math.inf)
+            else:
+                logits.add_(own.of(mask))
+        extra = self._extra[max(0, b.keys.start - self._length) : max(0, b.keys.stop - self._length)]
+        if not extra:
+            return logits
+        return torch.cat([logits, *(queries @ key[b.heads].to(self._dtype).mT for key in extra)], -1)

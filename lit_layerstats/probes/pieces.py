@@ -1,15 +1,21 @@
 """How much a probe works on at a time."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
+from lit_layerstats.summary.table import move
+
 
 def room(device: torch.device) -> int:
-    """The elements of one temporary. On a CPU it fits a cache; on a GPU it is large, so that launches are few."""
-    return 1 << 19 if device.type == "cpu" else 1 << 23
+    """The elements of one temporary. On a CPU it fits a cache.
+
+    On a GPU it is large, so that launches are few: 16 MiB in float32, of which a probe holds fewer than four at once.
+    """
+    return 1 << 19 if device.type == "cpu" else 1 << 22
 
 
 def working_type(tensor: Tensor) -> torch.dtype:
@@ -26,15 +32,35 @@ def spans(length: int, step: int) -> list[slice]:
     return [slice(start, min(length, start + max(1, step))) for start in range(0, length, max(1, step))]
 
 
+def cuts(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut a tensor into views of at most `most` elements, which keep all its dimensions."""
+    inner = math.prod(shape[1:])
+    if math.prod(shape) <= max(1, most):
+        yield ()
+    elif inner <= most:
+        yield from ((span,) for span in spans(shape[0], most // inner))
+    else:
+        yield from ((span, *rest) for span in spans(shape[0], 1) for rest in cuts(shape[1:], most))
+
+
 def whole_rows(values: Tensor, mask: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
     """Views of `values` that fit the room and keep its last dimension whole, each with its part of `mask`."""
     if mask is not None:
-        mask = mask.to(values.device, non_blocking=not values.is_cpu).expand(values.shape)
-    most = room(values.device)
-    if values.dim() < 2 or values.numel() <= most:
-        yield values, mask
-    elif len(values) == 1:
-        yield from whole_rows(values[0], None if mask is None else mask[0])
-    else:
-        for span in spans(len(values), most // (values.numel() // len(values))):
-            yield from whole_rows(values[span], None if mask is None else mask[span])
+        mask = move(mask, values.device).expand(values.shape)
+    for cut in cuts(values.shape[:-1], room(values.device) // max(1, values.shape[-1])):
+        yield values[cut], None if mask is None else mask[cut]
+
+
+def largest_magnitude(x: Tensor, dims: Sequence[int] = ()) -> Tensor:
+    """Over `dims`, or else over all. It is finite only if every element is, and unlike a wide sum it copies nothing."""
+    return torch.maximum(x.amax(list(dims)), -x.amin(list(dims)))
+
+
+def even_sample(x: Tensor, count: int) -> Tensor:
+    """About `count` elements from all over `x`, in one dimension. Only those are copied."""
+    if x.is_contiguous():
+        return x.view(-1)[:: x.numel() // count | 1]  # An odd step doesn't fall into line with the rows.
+    while x.numel() > count:
+        longest = x.shape.index(max(x.shape))
+        x = x[(*[slice(None)] * longest, slice(None, None, 3))]
+    return x.reshape(-1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lit_layerstats.layout import Scope, words
 from lit_layerstats.layout.mixtures import find_mixtures
 from lit_layerstats.layout.types import is_within
+from lit_layerstats.probes.pieces import room, spans
 from lit_layerstats.snapshot import Snapshot, SourceStats
 from lit_layerstats.snapshot.evidence import Load
 from lit_layerstats.sources.base import Merged, Plan, Reading, Source
@@ -152,16 +153,12 @@ class Routing(Source):
         plain = [own.flatten(0, -2) for numbers in found if (own := own_values(numbers)) is not None]
         if not plain or not self._tally.wants(call.place, call.kind):
             return
-        # An expert that two calls have found for one token, such as `max` and `argmax`, was chosen once.
-        experts = self._sizes[call.place]
-        is_chosen = torch.zeros(len(plain[-1]), experts + 2, dtype=torch.bool, device=plain[-1].device)
-        for numbers in plain:
-            if len(numbers) == len(is_chosen):  # The outer columns take numbers that stand for no expert.
-                is_chosen.scatter_(1, numbers.clamp(-1, experts) + 1, True)
-        is_chosen = is_chosen[:, 1:-1]
-        if call.real is not None and len(call.real) == len(is_chosen):
-            is_chosen &= move(call.real, is_chosen.device)[:, None]
-        self._tally.add(call.place, call.kind, torch.cat([is_chosen.sum(0), is_chosen.any(1).sum(0, keepdim=True)]))
+        tokens, experts = len(plain[-1]), self._sizes[call.place]
+        choices = [numbers for numbers in plain if len(numbers) == tokens]
+        real = call.real if call.real is not None and len(call.real) == tokens else None
+        for span in spans(tokens, room(plain[-1].device) // (experts + 2)):
+            counts = _counts([numbers[span] for numbers in choices], None if real is None else real[span], experts)
+            self._tally.add(call.place, call.kind, counts)
 
     def end_step(self) -> None:
         self._counts.value = self._tally.result()
@@ -205,3 +202,15 @@ class Routing(Source):
             )
         elif not self._mixtures and not self.plan.request.is_all:
             self.plan.notices.warn("no routing", "`routing` found no router beside experts in this model")
+
+
+def _counts(choices: list[Tensor], real: Tensor | None, experts: int) -> Tensor:
+    """How many real tokens chose each expert, then how many chose any."""
+    # An expert that two calls have found for one token, such as `max` and `argmax`, was chosen once.
+    is_chosen = torch.zeros(len(choices[0]), experts + 2, dtype=torch.bool, device=choices[-1].device)
+    for numbers in choices:  # The outer columns take numbers that stand for no expert.
+        is_chosen.scatter_(1, move(numbers, is_chosen.device).clamp(-1, experts) + 1, True)
+    is_chosen = is_chosen[:, 1:-1]
+    if real is not None:
+        is_chosen &= move(real, is_chosen.device)[:, None]
+    return torch.cat([is_chosen.sum(0), is_chosen.any(1).sum(0, keepdim=True)])

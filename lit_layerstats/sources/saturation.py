@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_layerstats.probes.pieces import whole_rows, working_type
 from lit_layerstats.snapshot import Snapshot, SourceStats
 from lit_layerstats.sources.after_weights import AfterWeights
 from lit_layerstats.sources.base import Merged, Plan, Reading
@@ -15,7 +16,6 @@ from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.passes import Pass
 from lit_layerstats.sources.shards import own_values
 from lit_layerstats.sources.tally import Tally
-from lit_layerstats.summary.table import move
 
 _TANH = {torch.tanh, torch.tanh_, Tensor.tanh, Tensor.tanh_}
 _SIGMOID = {torch.sigmoid, torch.sigmoid_, torch.special.expit, Tensor.sigmoid, Tensor.sigmoid_}
@@ -59,12 +59,10 @@ class Saturation(AfterWeights):
         # Gates are often cut from one projection. Any other width shows that this doesn't follow from that module.
         follows = output.dim() >= -dim and output.numel() > 0 and self.widths[row] % output.shape[dim] == 0
         if follows and self._tally.wants(self.places[row], kind):
-            output = output.float() if output.itemsize < 4 else output
-            is_flat = output.abs() > _FLAT if function in _TANH else (output > _FLAT) | (output < 1 - _FLAT)
             mask = self.mask_for(row, module, output, kind)
-            real = torch.ones((), dtype=torch.bool, device=output.device) if mask is None else move(mask, output.device)
-            counts = [(is_flat & real).sum(), real.sum() * (output.numel() // max(1, real.numel()))]
-            self._tally.add(self.places[row], kind, torch.stack(counts))
+            # A last dimension of one lets the pieces end anywhere.
+            for part, real in whole_rows(output[..., None], None if mask is None else mask[..., None]):
+                self._tally.add(self.places[row], kind, _counts(part, real, is_tanh=function in _TANH))
 
     def end_step(self) -> None:
         self._counts.value = self._tally.result()
@@ -86,3 +84,13 @@ class Saturation(AfterWeights):
                 "`saturated_frac` is left out: no tanh or sigmoid was seen after a Linear or convolution of a hidden "
                 "layer or of a module in modules=. Those inside nn.LSTM and nn.GRU can't be seen",
             )
+
+
+def _counts(outputs: Tensor, real: Tensor | None, *, is_tanh: bool) -> Tensor:
+    """How many of the real outputs are flat, and how many there are."""
+    wide = outputs.to(working_type(outputs))
+    is_flat = (wide > _FLAT) | (wide < (-_FLAT if is_tanh else 1 - _FLAT))
+    if real is None:
+        flat = is_flat.sum(dtype=torch.int32)
+        return torch.stack([flat, flat.new_full((), outputs.numel())])
+    return torch.stack([(is_flat & real).sum(dtype=torch.int32), real.sum(dtype=torch.int32)])

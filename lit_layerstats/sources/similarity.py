@@ -1,15 +1,16 @@
 """How alike a layer's outputs are for different examples."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lit_layerstats.layout import Layout
-from lit_layerstats.probes.pieces import working_type
+from lit_layerstats.probes.pieces import room, spans, whole_rows, working_type
 from lit_layerstats.sources.activations import OutputTaps
 from lit_layerstats.sources.alignment import is_sequence_first
 from lit_layerstats.sources.base import Merged, Plan, Reading
@@ -90,7 +91,8 @@ class Similarity(OutputTaps):
             )
         mask = self.mask_for(row, module, x, kind)
         if (batch := self._batch_dimension(x, module) if x.dim() == 3 and dim == 2 else 0) is not None:
-            self._tally.add(row, kind, _directions(x, mask, batch, dim))
+            for sums in _sums_by_example(x, mask, batch, dim):
+                self._tally.add(row, kind, _directions(sums))
         return None
 
     def end_step(self) -> None:
@@ -106,12 +108,25 @@ class Similarity(OutputTaps):
         return Reading(additions={self.name: found})
 
 
-def _directions(x: Tensor, mask: Tensor | None, batch: int, features: int) -> Tensor:
+def _sums_by_example(x: Tensor, mask: Tensor | None, batch: int, features: int) -> Iterator[Tensor]:
+    """`[examples, features]`, summed over the real positions, for a few examples at a time."""
+    mask = None if mask is None else move(mask, x.device).expand(x.shape).movedim((batch, features), (0, -1))
+    x = x.movedim((batch, features), (0, -1))
+    positions = list(range(1, x.dim() - 1))
+    # The sums are worked on in float64, so they get a quarter of the room.
+    examples = room(x.device) // max(x[0].numel(), 4 * x.shape[-1])
+    for span in spans(len(x), examples):
+        sums = None
+        for part, real in whole_rows(x[span], None if mask is None else mask[span]):
+            kept = part if real is None else torch.where(real, part, 0)
+            own = kept.sum(positions, dtype=working_type(x)) if positions else kept.to(working_type(x))
+            sums = own if sums is None else sums + own
+        yield cast(Tensor, sums)
+
+
+def _directions(sums: Tensor) -> Tensor:
     """The count of examples that have a direction, then the sum of those."""
-    x = x if mask is None else torch.where(move(mask, x.device), x, 0)
-    positions = [dim for dim in range(x.dim()) if dim not in (batch, features)]
-    sums = x.sum(positions, dtype=working_type(x)) if positions else x.to(working_type(x))
-    sums = sums if x.device.type == "mps" else sums.double()
+    sums = sums if sums.device.type == "mps" else sums.double()
     lengths = torch.linalg.vector_norm(sums, dim=1, keepdim=True)
     has_direction = lengths.isfinite() & (lengths > 0)
     return torch.cat([has_direction.sum(0), torch.where(has_direction, sums / lengths, 0).sum(0)])

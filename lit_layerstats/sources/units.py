@@ -1,6 +1,6 @@
 """Which ReLU units have fired."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_layerstats._compat.autograd import without_transforms
+from lit_layerstats.probes.pieces import whole_rows
 from lit_layerstats.snapshot import Snapshot
 from lit_layerstats.snapshot.evidence import UnitCount
 from lit_layerstats.sources.after_weights import AfterWeights
@@ -69,10 +70,8 @@ class Units(AfterWeights):
         (row, dim, module), output = last, without_transforms(output)
         if output.dim() < -dim or output.shape[dim] != self.widths[row] or not output.numel():
             return
-        if self._is_logged and output.dim() > 1 and (mask := self.mask_for(row, module, output, kind)) is not None:
-            output = (output != 0) & move(mask, output.device)
-        others = [other for other in range(output.dim()) if other != dim % output.dim()]
-        fired = defer_move((output.amax(others) if others else output) != 0, self.plan.device)
+        mask = self.mask_for(row, module, output, kind) if self._is_logged and output.dim() > 1 else None
+        fired = defer_move(_fired(output, mask, dim), self.plan.device)
         earlier, positions = self._seen.get((row, kind), (None, 0))
         fired = fired if earlier is None else apply(torch.logical_or, fired, earlier)
         self._seen[row, kind] = fired, positions + output.numel() // self.widths[row]
@@ -103,3 +102,15 @@ class Units(AfterWeights):
                 "`dead_frac` is left out: no ReLU was seen after a Linear or convolution of a hidden layer or of a "
                 "module in modules=, or the model is split by tensor parallelism",
             )
+
+
+def _fired(output: Tensor, mask: Tensor | None, dim: int) -> Tensor:
+    """For each unit along `dim`, whether it is on at any real position."""
+    by_unit = output.movedim(dim, -1)[None]
+    positions = list(range(output.dim()))
+    if mask is None:
+        return by_unit.amax(positions) != 0
+    fired = torch.zeros(output.shape[dim], dtype=torch.bool, device=output.device)
+    for part, real in whole_rows(by_unit, move(mask, output.device).expand(output.shape).movedim(dim, -1)):
+        fired |= ((part != 0) & cast(Tensor, real)).amax(positions)
+    return fired

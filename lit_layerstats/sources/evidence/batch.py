@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_layerstats.batches.containers import fields_of
+from lit_layerstats.probes.pieces import largest_magnitude, room, spans
 from lit_layerstats.snapshot.evidence import BatchFault
 from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
@@ -48,17 +49,20 @@ class Batch(Source):
         self._tally = Tally(Merge.MAX, [_SLOTS], self.plan.device)
 
     def see_batch(self, batch: object) -> None:
-        ranks = self.plan.ranks
         for key, x in islice(tensors_of(batch), _MOST_KEYS):
             # An additive mask is made of infinities.
             if x.is_floating_point() and x.itemsize > 1 and "mask" not in key.lower():
                 self._keys.setdefault(place := zlib.crc32(key.encode()) % _SLOTS, {})[key] = None
-                wide = torch.promote_types(x.dtype, torch.float32)
-                sums = x.sum(list(range(1, x.dim())), dtype=wide) if x.dim() > 1 else x.reshape(-1)
-                is_bad, row = (~sums.isfinite()).max(0)
-                # The maximum over ranks and micro-batches is then the earliest row.
-                code = torch.where(is_bad, -(row * ranks.world_size + ranks.rank).float(), -math.inf)
-                self._tally.add(0, Pass.TRAINING, code, place)
+                self._note_first_bad_row(place, torch.atleast_1d(x))
+
+    def _note_first_bad_row(self, place: int, x: Tensor) -> None:
+        ranks = self.plan.ranks
+        for span in spans(len(x), room(x.device) // 4):
+            by_row = largest_magnitude(x[span], range(1, x.dim())) if x.dim() > 1 else x[span]
+            is_bad, row = (~by_row.isfinite()).max(0)
+            # The maximum over ranks and micro-batches is then the earliest row.
+            code = row * ranks.world_size + (span.start * ranks.world_size + ranks.rank)
+            self._tally.add(0, Pass.TRAINING, torch.where(is_bad, -code.float(), -math.inf), place)
 
     def end_step(self) -> None:
         self._rows.value = self._tally.result()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_layerstats.probes.pieces import largest_magnitude
 from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
@@ -17,8 +18,8 @@ from lit_layerstats.summary.table import upload
 
 
 class Inputs(Source):
-    """Owns one step's sum of each layer's inputs, and for the run the layers that are simply given the output of the
-    one before. It learns those in the first batch, and then leaves them alone.
+    """Owns the largest of each layer's inputs in one step, and for the run the layers that are simply given the output
+    of the one before. It learns those in the first batch, and then leaves them alone.
     """
 
     name = "inputs"
@@ -37,7 +38,7 @@ class Inputs(Source):
         self._flags = self.declare(Merge.MAX, len(outputs))
 
     def clear(self) -> None:
-        self._sums: dict[int, MaybeDeferred] = {}
+        self._largest: dict[int, MaybeDeferred] = {}
         self._last: weakref.ref[Tensor] | None = None
 
     def start_batch(self) -> None:
@@ -66,21 +67,20 @@ class Inputs(Source):
             self._chained.add(row)
             return
         for tensor in given:
-            if (x := own_values(tensor)) is not None:
-                magnitude = x.sum(dtype=torch.promote_types(x.dtype, torch.float32)).abs()
-                total = apply(Tensor.double, defer_move(magnitude, self.plan.device))
-                self._sums[row] = apply(torch.add, self._sums[row], total) if row in self._sums else total
+            if (x := own_values(tensor)) is not None and x.numel():
+                largest = apply(Tensor.double, defer_move(largest_magnitude(x), self.plan.device))
+                self._largest[row] = apply(torch.maximum, self._largest[row], largest) if row in self._largest else largest
 
     def _leave(self, output: object, kind: Pass) -> None:
         self._last = None if (tensor := main_tensor(output)) is None else weakref.ref(tensor)
 
     def end_step(self) -> None:
-        if self._sums:
-            self._flags.value = apply(partial(self._flags_for, list(self._sums)), *self._sums.values())
+        if self._largest:
+            self._flags.value = apply(partial(self._flags_for, list(self._largest)), *self._largest.values())
 
-    def _flags_for(self, rows: list[int], *sums: Tensor) -> Tensor:
+    def _flags_for(self, rows: list[int], *largest: Tensor) -> Tensor:
         flags = torch.zeros(self._flags.rows, dtype=torch.bool, device=self.plan.device)
-        flags[upload(rows, flags.device)] = ~torch.stack(sums).isfinite()
+        flags[upload(rows, flags.device)] = ~torch.stack(largest).isfinite()
         return flags
 
     def interpret(self, merged: Merged) -> Reading:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_layerstats._compat.tensors import version
+from lit_layerstats.probes.pieces import even_sample
 from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
@@ -53,8 +54,8 @@ class Leftovers(Source):
             if (gradient := self._gradient(row)) is None:
                 is_left: MaybeDeferred = torch.zeros((), dtype=torch.bool, device=self.plan.device)
             else:
-                values = (gradient.coalesce().values() if gradient.is_sparse else local_part(gradient)).reshape(-1)
-                is_left = defer_move((values[:: len(values) // _ELEMENTS | 1] != 0).any(), self.plan.device)
+                values = gradient.coalesce().values() if gradient.is_sparse else local_part(gradient)
+                is_left = defer_move((even_sample(values, _ELEMENTS) != 0).any(), self.plan.device)
                 self._before[row] = id(gradient), version(gradient)
             self._never_clear[row] = is_left if earlier is None else apply(torch.logical_and, earlier, is_left)
 

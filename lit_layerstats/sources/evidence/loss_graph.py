@@ -1,6 +1,7 @@
 """How the loss was computed, from its autograd graph."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_layerstats._compat.graphs import nodes_from, operation, saved_integer, saved_tensor
+from lit_layerstats.probes.pieces import cuts, room
 from lit_layerstats.snapshot.evidence import LossGraph
 from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
@@ -104,6 +106,10 @@ def _squash_before(node: Any, name: str) -> tuple[int, Any] | None:
 
 
 def _sum_and_count(scores: Tensor, target: Tensor, ignored: int) -> Tensor:
-    counts = target != ignored
-    chosen = scores.gather(1, torch.where(counts, target, 0).long().unsqueeze(1)).squeeze(1)
-    return torch.stack([-torch.where(counts, chosen, 0).float().sum(), counts.sum().float()])
+    by_class = scores.movedim(1, -1)
+    sums = []
+    for cut in cuts(target.shape, room(target.device) // 4):  # The indices take eight bytes each.
+        counts = target[cut] != ignored
+        chosen = by_class[cut].gather(-1, torch.where(counts, target[cut], 0).long()[..., None])[..., 0]
+        sums.append(torch.stack([-torch.where(counts, chosen, 0).float().sum(), counts.sum().float()]))
+    return reduce(torch.add, sums)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_layerstats._compat.modules import ignored_by_ddp
 from lit_layerstats.layout import words
+from lit_layerstats.probes.pieces import even_sample
 from lit_layerstats.snapshot.evidence import Replicas
 from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
@@ -69,7 +70,7 @@ class Copies(Source):
         tensors = [x for _, x in islice(tensors_of(batch), _TENSORS) if not x.is_complex()]
         # A few numbers may be an index, from which each rank draws data of its own.
         if self._weights.rows and self._checksum is None and sum(x.numel() for x in tensors) >= _FEWEST_ELEMENTS:
-            parts = [move(x.reshape(-1)[:: x.numel() // _ELEMENTS | 1], self.plan.device).double() for x in tensors]
+            parts = [move(even_sample(x, _ELEMENTS), self.plan.device).double() for x in tensors]
             values = torch.cat(parts).nan_to_num(0, 0, 0).asinh()
             self._checksum = (values * torch.arange(len(values), dtype=values.dtype, device=values.device).cos()).sum()
 

@@ -17,8 +17,15 @@ from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.passes import Pass, main_tensor
 from lit_layerstats.sources.shards import own_values
 from lit_layerstats.sources.tally import Tally
+from lit_layerstats.summary.table import move
 
-_MOST_SITES, _FEWEST_EXAMPLES, _EXAMPLES, _FEATURES, _POSITIONS = 32, 4, 64, 256, 8
+_MOST_SITES = 32
+_FEWEST_EXAMPLES = 4
+# How much of an output is read: examples, features, positions along each other dimension, and elements in all.
+_EXAMPLES = 64
+_FEATURES = 256
+_POSITIONS = 8
+_ELEMENTS = 1 << 21
 
 
 class Spread(Source):
@@ -50,7 +57,7 @@ class Spread(Source):
 
     def clear(self) -> None:
         self._tally = Tally(Merge.SUM, [5] * len(self._sites), self.plan.device)
-        self._has_variety: dict[int, Tensor | bool] = {}
+        self._has_variety: dict[int, Tensor | None] = {}
         self._calls, self._most_calls = np.zeros((2, len(self._sites)))
 
     def start_batch(self) -> None:
@@ -63,7 +70,7 @@ class Spread(Source):
         """A batch of one prompt, or of one time step, rightly gives one output."""
         given = next((x for x in (*arguments[0], *arguments[1].values()) if isinstance(x, Tensor)), None)
         x = _sample_of(given) if kind is Pass.TRAINING else None
-        self._has_variety[place] = True if x is None else (x != x[:1]).any()
+        self._has_variety[place] = None if x is None else (x != x[:1]).any()
 
     def _leave(self, place: int, output: object, kind: Pass) -> None:
         found = output if isinstance(output, Tensor) and output.is_floating_point() else main_tensor(output)
@@ -74,7 +81,10 @@ class Spread(Source):
         directions, one = torch.nn.functional.normalize(x, dim=1), torch.ones((), device=x.device)
         cosine = (directions.sum(0).square().sum() - count) / (count * (count - 1))
         sums = torch.stack([one, x.var(0).mean(), x.square().mean(), cosine, one * x.shape[1]])
-        self._tally.add(place, kind, torch.where(sums.isfinite().all() & self._has_variety.get(place, True), sums, 0))
+        is_counted = sums.isfinite().all()
+        if (has_variety := self._has_variety.get(place)) is not None:
+            is_counted &= move(has_variety, x.device)  # A network may begin on one device and end on another.
+        self._tally.add(place, kind, torch.where(is_counted, sums, 0))
 
     def after_backward(self, loss: Tensor | None) -> None:
         self._calls, self._most_calls = self._calls * 0, np.maximum(self._calls, self._most_calls)
@@ -98,4 +108,6 @@ def _sample_of(tensor: Tensor | None) -> Tensor | None:
         return None
     most = [_EXAMPLES, *[_POSITIONS] * (x.dim() - 2), _FEATURES]
     x = x[tuple(slice(None, None, -(-length // limit)) for length, limit in zip(x.shape, most, strict=False))]
+    while x.numel() > _ELEMENTS:
+        x = x[:, ::2] if x.shape[1] > 1 else x[:, 0]
     return x.reshape(len(x), -1)
