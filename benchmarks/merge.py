@@ -10,11 +10,11 @@ from torch import nn
 
 from lit_layerstats._guard import Guard
 from lit_layerstats._warnings import Notices
-from lit_layerstats.engine.exchange import merge_over_ranks
+from lit_layerstats.engine.exchange import RankMerge
 from lit_layerstats.engine.planning import Crew, Planner
 from lit_layerstats.engine.settings import Settings
 from lit_layerstats.integrations.torch_loop import TorchLoop
-from lit_layerstats.sources.training import Ranks
+from lit_layerstats.sources.agreement import Ranks
 
 
 def crew_of(model: nn.Module, world: int) -> Crew:
@@ -26,7 +26,9 @@ def crew_of(model: nn.Module, world: int) -> Crew:
 def merge(crew: Crew, sizes: list[int]) -> None:
     sizes.clear()
     values = {crew.failures: np.zeros(len(crew.sources))}
-    merge_over_ranks(values, crew, False, lambda buffer, how: sizes.append(buffer.nbytes) or buffer)
+    merging = RankMerge(crew, [0, 0, 0], histograms=False, is_probe=False)
+    merging.all_reduce = lambda buffer, how: sizes.append(buffer.nbytes) or buffer
+    merging.merged(values)
 
 
 def main() -> None:

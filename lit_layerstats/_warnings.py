@@ -22,8 +22,9 @@ class Notices:
         self._silent = silent
         self._topics: set[str] = set()
 
-    def warn(self, topic: str, message: str) -> None:
+    def warn(self, topic: str, message: str, *, explains: tuple[str, ...] = ()) -> None:
+        """`explains` are topics that follow from this one, and so need no warning of their own."""
         if topic not in self._topics:
-            self._topics.add(topic)
+            self._topics.update((topic, *explains))
             if not self._silent:
                 warn(message)

@@ -24,6 +24,8 @@ def is_set(values: Values, flags: Channel, index: int = 0) -> bool:
 
 def usable_sources(values: Values, crew: Crew) -> list[Source]:
     """A source that failed on any rank is left out on all of them. So is evidence that wasn't read."""
+    if is_set(values, crew.is_lost):
+        return []
     flags = values[crew.failures].tolist() if crew.failures in values else [0] * len(crew.sources)
     return [
         source

@@ -163,6 +163,9 @@ class Engine:
 
     def _digest(self, sample: Sample, rolled_up: RolledUp) -> None:
         settings, results, step, crew = self._settings, self._results, sample.step, sample.crew
+        if is_set(sample.values, crew.is_lost):
+            self.notices.warn("lost", f"step {step} has no statistics, since a rank failed to merge its own")
+            return
         self._must_agree |= is_set(sample.values, crew.has_changed)
         snapshot = assemble(step, self._loop.first_step, sample.values, rolled_up, crew)
         is_logged = sample.may_log and self._schedule.settle(step, snapshot.facts)

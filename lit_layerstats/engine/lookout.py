@@ -35,6 +35,7 @@ class Lookout:
         self._passes, self._training = recording.step.passes, recording.step.training
         self._attached = ExitStack()
         self._is_nested_backward = False
+        self._has_seen_batch = False
         self._step_counts: dict[int, int] = {}
         self.on_error: Callable[[], None] = lambda: None
         """Called when a forward or backward pass of the model raises."""
@@ -67,6 +68,7 @@ class Lookout:
                 attachments.hook_steps(optimizer, self._before_step)
 
     def _on_batch(self, batch: object) -> None:
+        self._has_seen_batch = True
         sources, passes = self.recording.sources, self._passes
         if reader := next((source for source in sources if source.follows_data and source.is_public), None):
             passes.observe(reader, passes.use_masks_of, batch)
@@ -81,6 +83,18 @@ class Lookout:
         """At the end of a run none of whose steps was ended."""
         if self._step_counts:
             self._notices.warn("no step", f"an optimizer has stepped {_NO_STEP}")
+
+    def warn_if_nothing_ran(self) -> None:
+        """At the end of a logged step. A CUDA graph runs no Python, so no hook of ours hears of it."""
+        has_run = self._has_seen_batch or self.recording.had_backward or self._step_counts
+        if not has_run and torch.cuda.is_available():
+            self._notices.warn(
+                "nothing ran",
+                f"no forward pass, backward pass or optimizer step was seen in step {self.recording.step.number}, so "
+                "it has only the weights' keys. A step that is captured or replayed as a CUDA graph can't be seen: run "
+                "the logged steps without the graph to measure the rest",
+                explains=("idle", "no grad", "unseen layers", "unseen modules", "no attn", "no routing", "no logits"),
+            )
 
     def _before_backward(self, outputs: Any) -> None:
         self._is_nested_backward = self._passes.attachments.is_in_backward  # The loop has announced this one itself.

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 from lit_layerstats._compat.modules import is_wrapper
+from lit_layerstats.sources.agreement import Ranks
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.shards import is_dtensor
-from lit_layerstats.sources.training import Ranks, Training
+from lit_layerstats.sources.training import Training
 
 
 class Loop:
@@ -30,6 +31,8 @@ class Loop:
     """How its users write the fixes that findings advise, where that differs from plain PyTorch."""
     patience_seconds = 600.0
     """How long a rank waits to learn whether the others run an engine too."""
+    device_of_loss = torch.device("cpu")
+    """Where a loss was last seen. The activations are there, even if no parameter is."""
 
     def model(self) -> nn.Module:
         raise NotImplementedError

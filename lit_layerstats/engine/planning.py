@@ -1,6 +1,6 @@
 """Works out once for a model what its sampled steps need, and again only when the model changes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 import numpy as np
@@ -8,15 +8,14 @@ import numpy as np
 from lit_layerstats._compat.modules import STORE, fingerprint
 from lit_layerstats._guard import Guard
 from lit_layerstats._warnings import Notices
-from lit_layerstats.engine.agreement import compare_notes
 from lit_layerstats.engine.loop import Loop
 from lit_layerstats.engine.settings import Settings
 from lit_layerstats.layout import Inventory, take_inventory
+from lit_layerstats.sources.agreement import Ranks, compare_notes
 from lit_layerstats.sources.base import Plan, Source
 from lit_layerstats.sources.channel import Channel, Merge
 from lit_layerstats.sources.model_view import LayoutCache, ModelView
 from lit_layerstats.sources.table import SOURCES
-from lit_layerstats.sources.training import Ranks
 from lit_layerstats.summary import table_device
 
 
@@ -34,6 +33,8 @@ class Crew:
     """Whether the step only accumulated gradients, so that what follows the data goes on into the next."""
     trail: tuple[Channel, ...]
     """What `trail.pack` gives. Their lengths follow the number of steps since the last sample."""
+    is_lost: Channel = field(default_factory=lambda: Channel(Merge.SUM, 1))
+    """Whether a rank failed on its way through the merge."""
 
 
 class Planner:
@@ -62,6 +63,7 @@ class Planner:
         # each parameter at each sample would keep bringing on full collections.
         shapes = list(map(tuple, map(attrgetter("shape"), view.parameters)))
         devices = list(map(attrgetter("device"), view.parameters))
+        devices.append(self._loop.device_of_loss)
         return id(self._loop.model()), fingerprint(view.inventory.every_module), shapes, devices
 
     def _crew_for(self, view: ModelView) -> Crew:

@@ -75,6 +75,8 @@ class Recording:
     def before_backward(self, loss: Tensor | None) -> None:
         """`loss` is None for a pass that the loop doesn't call its own."""
         self._loss, self.step.passes.attachments.is_in_backward = loss, True
+        if loss is not None and not loss.is_meta:
+            self._loop.device_of_loss = loss.device
         self._stamps = {row: _stamp(self._parameters[row].grad) for row in self._read_after_backward()}
         self.each(lambda source: source.before_backward(loss))
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from lit_layerstats._guard import Guard
 from lit_layerstats._warnings import Notices
 from lit_layerstats.engine import exchange, trail
-from lit_layerstats.engine.agreement import collect
 from lit_layerstats.engine.lookout import Lookout
 from lit_layerstats.engine.loop import Loop
 from lit_layerstats.engine.optimizers import Optimizers
@@ -20,6 +19,7 @@ from lit_layerstats.engine.recording import Recording
 from lit_layerstats.engine.schedule import FIRST_STEPS, LONGEST_WAIT, Schedule
 from lit_layerstats.engine.settings import Settings
 from lit_layerstats.snapshot.evidence import Floats, Position, Trail
+from lit_layerstats.sources.agreement import collect
 from lit_layerstats.sources.alignment import MaskFinder
 from lit_layerstats.sources.base import Source, Step
 from lit_layerstats.sources.channel import Merge
@@ -141,29 +141,38 @@ class Sampler:
         steps, entries = self._trail.take(step)
         self._optimizers.awake.clear()
         histograms = self._settings.histograms and may_log
-        for channel, table in values.items() if self._settings.histograms and not histograms else ():
-            values[channel] = table[:, :WIDTH] if channel.merge is Merge.SUMMARIES else table
-        with self._guard("merging the ranks' summaries"):
+        with self._guard("merging the ranks' summaries") as agreeing:
             if is_uneven and crew.plan.ranks.world_size > 1:
                 why = "under DDP's join() a rank that has run out of data can't take part in a merge"
                 self.planner.stop_merging(why, "give all ranks as many batches to have them merged")
             if self.planner.must_agree:
                 self.planner.agree(steps)
-            if crew is not self.planner.crew:
-                crew, values = self.planner.crew, {}
-            values.setdefault(crew.failures, np.ones(len(crew.sources)))
+        if agreeing.failed:
+            return None
+        if crew is not self.planner.crew:
+            crew, values = self.planner.crew, {}
+        values.setdefault(crew.failures, np.ones(len(crew.sources)))
+        no_trail = trail.blank(steps if self._settings.keeps_trail else range(0))
+        merge = None
+        if crew.plan.ranks.world_size > 1:
+            merge = exchange.RankMerge(crew, list(map(len, no_trail)), histograms=histograms, is_probe=is_probe)
+        with self._guard("merging the ranks' summaries"):
+            if may_log:
+                self._read_on_all_ranks(crew, values)
+            if self._settings.histograms and not histograms:
+                values |= {c: table[:, :WIDTH] for c, table in values.items() if c.merge is Merge.SUMMARIES}
             if self._settings.keeps_trail:
-                values.update(zip(crew.trail, trail.blank(steps), strict=True))
+                values.update(zip(crew.trail, no_trail, strict=True))
                 with self._guard("keeping the loss"):
                     packed = trail.pack(steps, entries, crew.plan.ranks, crew.plan.device)
                     values.update(zip(crew.trail, packed, strict=True))
-            if may_log:
-                self._read_on_all_ranks(crew, values)
-            if crew.plan.ranks.world_size > 1:
+            if merge is not None:
                 values[crew.has_changed] = np.array([self.planner.has_changed])
-                values = exchange.merge_over_ranks(values, crew, histograms, exchange.all_reduce, is_probe=is_probe)
+                values = merge.merged(values)
             return Sample(step, may_log, crew, values, is_salvaged)
-        return None
+        # Only a failure leads here. Should this fail too, its error ends the run, which is better than a hang.
+        values.clear()
+        return None if merge is None else Sample(step, may_log, crew, merge.give_up())
 
     def trail_so_far(self) -> Trail | None:
         """Of the steps after the last sample. On several ranks it has no losses, since those are yet to be merged."""
@@ -228,6 +237,8 @@ class Sampler:
                 self.add_loss(seen, is_scaled=True)
         if lookout is not None and not lookout.has_failed:
             values[crew.failures], is_real = np.array([source.failed for source in crew.sources]), recording.is_real
+            if self._schedule.is_logged(step):
+                lookout.warn_if_nothing_ran()
             # In a run whose optimizers never step, gradients aren't being accumulated for anything.
             may_step_later = self._optimizers.has_stepped or step - (self._first_step or 0) < LONGEST_WAIT
             if recording.had_backward and not is_real and may_step_later:

@@ -12,9 +12,9 @@ from torch import Tensor
 from lit_layerstats._compat.autograd import present_scale
 from lit_layerstats.engine.optimizers import largest_rate
 from lit_layerstats.snapshot.evidence import Floats, Position, Trail
+from lit_layerstats.sources.agreement import Ranks
 from lit_layerstats.sources.channel import Buffer
 from lit_layerstats.sources.shards import local_part
-from lit_layerstats.sources.training import Ranks
 from lit_layerstats.summary.deferred import MaybeDeferred, defer_move, resolve
 from lit_layerstats.summary.table import move, table_device, upload
 

@@ -10,9 +10,10 @@ from torch import nn
 from lit_layerstats._compat.modules import fsdp2_mesh_size
 from lit_layerstats.engine.loop import Loop
 from lit_layerstats.engine.schedule import is_due
+from lit_layerstats.sources.agreement import Ranks
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.shards import is_dtensor
-from lit_layerstats.sources.training import Ranks, Training
+from lit_layerstats.sources.training import Training
 
 _INTERVAL = 50
 
@@ -47,8 +48,8 @@ class TorchLoop(Loop):
         return self._scaler
 
     def device(self, view: ModelView) -> torch.device:
-        """An accelerator if any parameter is on one, since others may be offloaded."""
-        return next((p.device for p in view.parameters if not (p.is_cpu or p.is_meta)), torch.device("cpu"))
+        """Where the activations are: an accelerator that has a parameter, or to which offloaded ones are brought."""
+        return next((p.device for p in view.parameters if not (p.is_cpu or p.is_meta)), self.device_of_loss)
 
     def ranks(self, view: ModelView) -> Ranks:
         """The ranks of a parameter's mesh that FSDP doesn't spread the data over work on the same batch."""

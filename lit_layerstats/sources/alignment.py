@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lit_layerstats._warnings import Notices
 from lit_layerstats.batches.containers import Key
 from lit_layerstats.batches.padding import find_decoder_mask, find_padding_mask, list_padding_masks
-from lit_layerstats.sources.training import Ranks
+from lit_layerstats.sources.agreement import Ranks
 from lit_layerstats.summary.table import move
 
 _ENCODER, _DECODER = (re.compile(rf"(?<![a-z]){short}(?![a-z])|{short}oder", re.IGNORECASE) for short in ("enc", "dec"))

@@ -10,11 +10,12 @@ from torch import Tensor
 from lit_layerstats._warnings import Notices
 from lit_layerstats.layout import Layout
 from lit_layerstats.snapshot import Snapshot, SourceStats, StatSelection
+from lit_layerstats.sources.agreement import Ranks
 from lit_layerstats.sources.channel import Channel, Merge
 from lit_layerstats.sources.decoding import each_decoded
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.passes import Passes
-from lit_layerstats.sources.training import Parts, Ranks, Training
+from lit_layerstats.sources.training import Parts, Training
 from lit_layerstats.summary import Locator
 
 Merged = Mapping[Channel, Any]
@@ -177,7 +178,7 @@ class Source:
         pass
 
     def read_on_all_ranks(self, training: Training) -> None:
-        """After a step that may be logged. Every rank gets here whatever has failed, so collectives are safe."""
+        """After a step that may be logged. Every rank gets here whatever has failed, so it may `read_whole_weights`."""
 
     def clear(self) -> None:
         """Forget the step. This is called after a failure too."""

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_layerstats.sources.agreement import Ranks
 from lit_layerstats.sources.deepspeed_buffers import Buffers, Piece, buffers_of
 from lit_layerstats.sources.model_view import ModelView
-from lit_layerstats.sources.training import Parts, Ranks, Training
+from lit_layerstats.sources.training import Parts, Training
 
 _PARAMETER_LISTS = ("bit16_groups", "fp16_groups", "bf16_groups")
 _STEP_IN_THE_BACKGROUND = ("ZenFlow", "SuperOffload", "Reflow")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.sampling import quota_for, stride_for
+from lit_layerstats.sources.shards import is_dtensor
 from lit_layerstats.sources.training import Training
+from lit_layerstats.sources.whole_weights import read_whole_weights
 from lit_layerstats.summary import Column, summarize
 from lit_layerstats.summary.baseline import evenly_spaced
 from lit_layerstats.summary.table import move, upload
@@ -110,7 +113,7 @@ class Drift(Source):
 
     def read_on_all_ranks(self, training: Training) -> None:
         plan, starts, device = self.plan, self._starts, self.plan.device
-        adapted = {row: squared_change(adapter, training.whole_weight) for row, adapter in self._adapters.items()}
+        adapted = self._changes_of_adapters(training)
         trainable = set(training.trainable())
         # Where only adapters train, every other tensor is as it was, even after a resume.
         is_lora = bool(adapted) and starts.is_resumed
@@ -133,6 +136,22 @@ class Drift(Source):
                     "estimated from an even sample of each tensor. Pass update_memory_mb=None for exact values",
                 )
         self._sums.value = sums.flatten()
+
+    def _changes_of_adapters(self, training: Training) -> dict[int, Tensor | None]:
+        """By the row of the weight that each adds to. Only one adapter's matrices are whole at a time."""
+        rows = {base: [row for pair in each.pairs.values() for row in pair] for base, each in self._adapters.items()}
+        completes = {own[-1]: base for base, own in rows.items()}
+        matrices: dict[int, Tensor | None] = {}
+        changes = {}
+
+        def read(row: int, weight: Tensor | None) -> None:
+            may_be_gathered = is_dtensor(training.view.parameters[row])
+            matrices[row] = weight.clone() if weight is not None and may_be_gathered else weight
+            if row in completes:
+                changes[completes[row]] = squared_change(self._adapters[completes[row]], matrices.pop)
+
+        read_whole_weights(training.view, self.plan.ranks, list(chain.from_iterable(rows.values())), read)
+        return changes
 
     def _against(self, starts: list[_Start], weights: list[Tensor | None]) -> Tensor:
         device = self.plan.device

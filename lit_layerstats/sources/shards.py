@@ -131,25 +131,39 @@ def is_partial(tensor: Any) -> bool:
     return is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements)
 
 
-def reduce_partials(tensors: Sequence[Any]) -> list[Any]:
-    """The tensors, with reduced copies in place of `Partial` DTensors: one collective for all that are placed alike."""
-    alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        if is_partial(tensor):
-            alike[tensor.device_mesh, tensor.placements, tensor.dtype].append(index)
-    result = list(tensors)
-    for (mesh, placements, dtype), indices in alike.items():
-        from torch.distributed.tensor import DTensor, Replicate
+class Partials:
+    """Tensors of which some may be `Partial` DTensors. It owns a joined copy of those that are placed alike."""
 
-        parts = [local_part(tensors[index]).detach() for index in indices]
-        joined = torch.cat([part.flatten() for part in parts]).to(torch.promote_types(dtype, torch.float32))
-        pending = [placement if placement.is_partial() else Replicate() for placement in placements]
-        reduced = local_part(DTensor.from_local(joined, mesh, pending).full_tensor())
-        after = [Replicate() if placement.is_partial() else placement for placement in placements]
-        for index, part, values in zip(indices, parts, reduced.split([p.numel() for p in parts]), strict=True):
-            whole = {"shape": tensors[index].shape, "stride": tensors[index].stride()}
-            result[index] = DTensor.from_local(values.view(part.shape), mesh, after, **whole)
-    return result
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self._tensors = tensors
+        alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+        for index, tensor in enumerate(tensors):
+            if is_partial(tensor):
+                alike[tensor.device_mesh, tensor.placements, tensor.dtype].append(index)
+        self._joined = []
+        for (_, _, dtype), indices in alike.items():
+            parts = [local_part(tensors[index]).detach().flatten() for index in indices]
+            self._joined.append((indices, torch.cat(parts).to(torch.promote_types(dtype, torch.float32))))
+
+    def reduced(self) -> list[Any]:
+        """The tensors, with reduced copies in place of the `Partial` ones. It takes a collective for each join."""
+        result = list(self._tensors)
+        for indices, joined in self._joined:
+            from torch.distributed.tensor import DTensor, Replicate
+
+            mesh, placements = result[indices[0]].device_mesh, result[indices[0]].placements
+            pending = [placement if placement.is_partial() else Replicate() for placement in placements]
+            total = local_part(DTensor.from_local(joined, mesh, pending).full_tensor())
+            after = [Replicate() if placement.is_partial() else placement for placement in placements]
+            parts = [local_part(result[index]) for index in indices]
+            for index, part, values in zip(indices, parts, total.split([p.numel() for p in parts]), strict=True):
+                whole = {"shape": result[index].shape, "stride": result[index].stride()}
+                result[index] = DTensor.from_local(values.view(part.shape), mesh, after, **whole)
+        return result
+
+
+def reduce_partials(tensors: Sequence[Any]) -> list[Any]:
+    return Partials(tensors).reduced()
 
 
 def collective_device(group: Any, preferred: torch.device) -> torch.device:

@@ -1,7 +1,7 @@
 """The spectral norm and the stable rank of each weight matrix."""
 
-from collections.abc import Iterator
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +12,7 @@ from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.decoding import each_decoded
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.training import Training
+from lit_layerstats.sources.whole_weights import MOST_GATHERED_BYTES, read_whole_weights
 
 
 class Spectrum(Source):
@@ -27,32 +28,27 @@ class Spectrum(Source):
         self._table = self.declare(Merge.MAX, 2 * len(plan.layout.tensors))
 
     def read_on_all_ranks(self, training: Training) -> None:
-        plan, ranks = self.plan, self.plan.ranks
-        spectra, errors = Spectra(len(plan.layout.tensors), plan.device), list[Exception]()
-        for turn, row, weight in self._weights(training):
+        """Each matrix is read as its module uses it. The rank that counts an encoded one decodes it."""
+        plan, encodings = self.plan, training.view.encodings | training.view.computed
+        spectra = Spectra(len(plan.layout.tensors), plan.device)
+        turns = dict(zip((row for row in self._shapes if row not in encodings), cycle(range(plan.ranks.world_size))))
+
+        def read(row: int, weight: Tensor | None) -> None:
             if weight is None or not weight.is_floating_point():
                 plan.notices.warn(
                     "no spectrum",
                     f"`spectrum` leaves out tensors such as {plan.layout.tensors[row].path}, and the scopes that hold "
-                    "them: no rank has their values whole, as under FSDP1 and ZeRO-3, or they aren't real numbers",
+                    "them: no rank has their values whole, as under FSDP1 and ZeRO-3, or gathering one would take over "
+                    f"{MOST_GATHERED_BYTES >> 30} GiB, or they aren't real numbers",
                 )
-            elif turn == ranks.rank and not errors:
-                try:
-                    spectra.add(row, weight, self._shapes[row])
-                except Exception as error:  # noqa: BLE001  The other ranks wait for this one to gather the rest.
-                    errors.append(error)
-        if errors:
-            raise errors[0]
-        self._table.value = spectra.table().flatten()
+            elif turns.get(row, plan.ranks.rank) == plan.ranks.rank:
+                spectra.add(row, weight, self._shapes[row])
 
-    def _weights(self, training: Training) -> Iterator[tuple[int, int, Tensor | None]]:
-        """Each matrix as its module uses it, with the rank whose turn it is. The rank that counts one decodes it."""
-        plan, encodings = self.plan, training.view.encodings | training.view.computed
-        for turn, row in enumerate(row for row in self._shapes if row not in encodings):
-            yield turn % plan.ranks.world_size, row, training.whole_weight(row)
+        read_whole_weights(training.view, plan.ranks, list(turns), read)
         whole = {row: replace(encoding, needs_whole=True) for row, encoding in encodings.items()}
         for row, values in each_decoded(training.decoders(whole, list(self._shapes)), plan.layout, plan.notices):
-            yield plan.ranks.rank, row, values
+            read(row, values)
+        self._table.value = spectra.table().flatten()
 
     def interpret(self, merged: Merged) -> Reading:
         if not np.isfinite(table := merged[self._table].reshape(2, -1)).any():

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import compress
 from operator import attrgetter
 from typing import Any
@@ -10,24 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_layerstats._compat.autograd import is_unscaled
+from lit_layerstats._compat.autograd import is_unscaled, present_scale
 from lit_layerstats._compat.modules import is_joined
+from lit_layerstats.sources.agreement import Ranks, preparing
 from lit_layerstats.sources.decoding import Decoder, decoder_for
 from lit_layerstats.sources.encodings import Encoding, is_bookkeeping, state_encoding
 from lit_layerstats.sources.model_view import ModelView
-from lit_layerstats.sources.shards import Shard, has_values, is_dtensor, local_part
+from lit_layerstats.sources.shards import Partials, Shard, has_values, is_dtensor, is_partial
 from lit_layerstats.summary.table import move, table_device
 
 Parts = list[Tensor | None]
 _GRADIENT, _IS_TRAINABLE, _WIDTH = attrgetter("grad"), attrgetter("requires_grad"), attrgetter("itemsize")
-
-
-@dataclass(frozen=True)
-class Ranks:
-    rank: int = 0
-    world_size: int = 1
-    tensor_parallel_size: int = 1
-    """How many consecutive ranks work on the same batch."""
 
 
 class Training:
@@ -125,18 +117,19 @@ class Training:
         shards = {row: self._sharding.of_weight(self.view.parameters[row]) for row in chosen}
         return {row: decoder_for(encodings[row], s) for row, s in shards.items() if self._counted(s) is not None}
 
-    def whole_weight(self, row: int) -> Tensor | None:
-        """None where no rank can have it. A DTensor is gathered, so all ranks must ask for the same rows."""
-        parameter: Any = self.view.parameters[row]
-        if is_dtensor(parameter) and not parameter.is_meta:
-            is_everywhere = parameter.device_mesh.size() <= self.ranks.world_size
-            return local_part(parameter.detach().full_tensor()) if is_everywhere else None
-        return parameter if self._sharding.is_plain(parameter) else None
-
     def gradients(self, rows: Sequence[int]) -> Parts:
+        parameters = self.parameters(rows)
+        gradients = list(map(_GRADIENT, parameters))
         if self.view.is_plain:
-            return self._whole(list(map(_GRADIENT, self.parameters(rows))))
-        return list(map(self._counted, self._sharding.of_gradients(self.parameters(rows))))
+            return self._whole(gradients)
+        if self.ranks.world_size == 1:  # A rank that keeps to itself can't count on the others for a sum.
+            gradients = [None if is_partial(g) and g.device_mesh.size() > 1 else g for g in gradients]
+        elif any(map(is_partial, gradients)):
+            with preparing("add up partial gradients", self.ranks):
+                partials = Partials(gradients)
+            gradients = partials.reduced()
+        pairs = zip(gradients, parameters, strict=True)
+        return [self._counted(self._sharding.of_tensor(*pair)) for pair in pairs]
 
     def have_gradients(self, rows: Sequence[int]) -> list[bool]:
         return [gradient is not None for gradient in map(_GRADIENT, self.parameters(rows))]
@@ -178,11 +171,8 @@ class Training:
 
     def loss_scale(self) -> Tensor | float | None:
         """What the loss is multiplied by, if anything. A scaler's scale stays a tensor, where tables live."""
-        if self.scaler is None:
-            return None
-        # A scaler copies its scale to another device without waiting, so a copy to the CPU could be read too soon.
-        scale = self.scaler.scale(torch.ones((), device=self._device))
-        return move(scale, table_device(self._device)).double()
+        scale = present_scale(self.scaler)
+        return None if scale is None else move(scale, table_device(self._device)).double()
 
     def unscaled_rows(self) -> set[int]:
         """The rows whose gradients the scaler has already divided by its scale."""

@@ -12,15 +12,19 @@ from torch import Tensor
 
 from lit_layerstats.summary.table import WIDTH
 
+# How many numbers of each row go into the maximum, and into the sum.
+EXTREMES = 3
+SUMS = 8
+
 
 def extremes_of(table: Tensor) -> Tensor:
-    """[rows, 3], to be merged by their maximum."""
+    """[rows, EXTREMES], to be merged by their maximum."""
     size, nonfinite, _, mean, _, _, _, low, high, _ = table[:, :WIDTH].unbind(1)
     return torch.stack([-low, high, mean.masked_fill(size == nonfinite, -math.inf)], 1)
 
 
 def sums_of(table: Tensor, extremes: Tensor) -> Tensor:
-    """[rows, 8], to be added up, given the merged `extremes`."""
+    """[rows, SUMS], to be added up, given the merged `extremes`."""
     size, nonfinite, zeros, mean, m2, m3, m4, _, _, abs_sum = table[:, :WIDTH].unbind(1)
     count = size - nonfinite
     d = (mean - extremes[:, 2]).masked_fill_(count == 0, 0)

@@ -1,7 +1,6 @@
 import copy
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import lightning as L
 import pytest
@@ -12,9 +11,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lit_layerstats import LayerStatsWarning, load_history
-from lit_layerstats.layout import Overrides
-from lit_layerstats.sources.model_view import LayoutCache
-from lit_layerstats.sources.training import Ranks, Training
 from tests.callbacks.by_hand import assert_describes, step_by_hand
 from tests.models import (
     Net,
@@ -211,12 +207,3 @@ def test_fast_dev_run_leaves_no_files():
     trainer(watcher, fast_dev_run=2).fit(Task(), loader())
     assert "model/rms" in watcher.latest
     assert not list(Path().iterdir())
-
-
-def test_the_loss_scale_is_read_on_the_models_device_and_then_moved(monkeypatch):
-    """MPS has no float64, so its tables are on the CPU, to which a scaler copies its scale without waiting."""
-    asked = mock.Mock(scale=lambda one: one * 1024)
-    monkeypatch.setattr(torch, "ones", lambda shape, device: devices.append(device.type) or torch.tensor(1.0))
-    devices, view = [], LayoutCache(Overrides()).view(torch.nn.Linear(1, 1))
-    scale = Training(view, Ranks(), torch.device("mps"), asked).loss_scale()
-    assert (devices, scale.item(), scale.dtype) == (["mps"], 1024, torch.float64)
