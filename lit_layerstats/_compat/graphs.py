@@ -1,5 +1,6 @@
 """Reads an autograd graph without running or changing it."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,14 +12,17 @@ from lit_layerstats._compat.features import Feature, ones
 
 
 def nodes_from(root: Any) -> Iterator[Any]:
-    """`root` and each node before it, the nearest first."""
-    found, seen = [root] if root is not None else [], {root}
-    for node in found:
-        yield node
-        for earlier, _ in node.next_functions:
+    """`root` and each node before it, the nearest first. A leaf that has several uses may come more than once."""
+    waiting = deque([root] if root is not None else [])
+    seen = {root}
+    while waiting:
+        yield (node := waiting.popleft())
+        if not (edges := node.next_functions):
+            seen.remove(node)  # Half of all nodes may be leaves, and holding them brings on full garbage collections.
+        for earlier, _ in edges:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
-                found.append(earlier)
+                waiting.append(earlier)
 
 
 def operation(node: Any) -> str:

@@ -71,6 +71,10 @@ class StandIn:
 class _Tap(StandIn):
     """Stands in for the call of one module."""
 
+    def __init__(self, module: nn.Module, around: Around, leading: tuple[Any, ...]) -> None:
+        super().__init__(module, _MODULE_SLOT, around)
+        self.leading = leading
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Another thread is compiling the watched model itself.
             return self.owner._call_impl(*args, **kwargs)
@@ -78,7 +82,7 @@ class _Tap(StandIn):
         caller = sys._getframe(1).f_locals.get("self")
         if caller is not self.owner and isinstance(caller, nn.Module):
             return caller._call_impl(*args, **kwargs)
-        return self.around(self.inner or self.owner._call_impl, args, kwargs)
+        return self.around(*self.leading, self.inner or self.owner._call_impl, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -152,10 +156,13 @@ class Attachments:
         """On a GPU, autograd runs the backward pass on threads of its own."""
         return threading.get_ident() == self._thread or (self.is_in_backward and is_in_graph_task())
 
-    def tap(self, module: nn.Module, around: Around) -> None:
-        """`around(call, args, kwargs)` makes each call of `module`."""
+    def tap(self, module: nn.Module, around: Around, *leading: Any) -> None:
+        """`around(*leading, call, args, kwargs)` makes each call of `module`.
+
+        A `partial` of a method would double the objects of each tap, which bring on full garbage collections.
+        """
         TAPS.require()
-        self._add(_Tap(module, _MODULE_SLOT, around))
+        self._add(_Tap(module, around, leading))
 
     def add_listener(self, listener: Listener, modules: Iterable[nn.Module]) -> None:
         """Have `listener` come off inside compiled code and fast paths. `modules` are all that may be tapped."""
@@ -165,7 +172,7 @@ class Attachments:
             self._add(_Shield(kind, _MODULE_SLOT, _shielded))
         for module in modules:  # A module's own tap hides that of its class.
             if isinstance(module, WITH_FAST_PATH):
-                self.tap(module, partial(_shielded, module))
+                self.tap(module, _shielded, module)
 
     def wrap_scaler_steps(self, around: Around) -> None:
         if SCALER_STEPS.works():

@@ -1,7 +1,6 @@
 """Works out once for a model what its sampled steps need, and again only when the model changes."""
 
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
 
 import numpy as np
 
@@ -59,12 +58,9 @@ class Planner:
         view = self.view
         if np.isnan(view.layout.sizes).any():  # A lazy module has yet to run.
             return object()
-        # The garbage collector soon stops tracking a plain tuple of numbers. It never does a `torch.Size`, and one for
-        # each parameter at each sample would keep bringing on full collections.
-        shapes = list(map(tuple, map(attrgetter("shape"), view.parameters)))
-        devices = list(map(attrgetter("device"), view.parameters))
-        devices.append(self._loop.device_of_loss)
-        return id(self._loop.model()), fingerprint(view.inventory.every_module), shapes, devices
+        # One flat list, since a `torch.Size` kept for each parameter would bring on full garbage collections.
+        forms = [each for parameter in view.parameters for each in (parameter.device, *parameter.shape)]
+        return id(self._loop.model()), fingerprint(view.inventory.every_module), forms, self._loop.device_of_loss
 
     def _crew_for(self, view: ModelView) -> Crew:
         settings, ranks = self._settings, Ranks() if self._is_alone else self._loop.ranks(view)

@@ -1,6 +1,7 @@
 """The base of the sources that read activation functions, whether those are modules or plain calls."""
 
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,11 @@ from lit_layerstats.layout import weight_owner
 from lit_layerstats.snapshot import Floats, reduce_by_scope
 from lit_layerstats.sources.base import Plan, Source
 from lit_layerstats.sources.model_view import ModelView
-from lit_layerstats.sources.passes import Pass
+from lit_layerstats.sources.passes import Observer, Pass
+
+
+def _ignore(*arguments: object) -> None:
+    pass
 
 
 class AfterWeights(Source):
@@ -31,6 +36,8 @@ class AfterWeights(Source):
             if isinstance(width, int):
                 self.widths[row] = width
         self.places = {row: place for place, row in enumerate(self.widths)}
+        self._observed_view: ModelView | None = None
+        self._observers: list[tuple[nn.Module, Observer]] = []
         super().__init__(plan, view)
 
     def applies_to(self, plan: Plan, view: ModelView) -> bool:
@@ -41,11 +48,21 @@ class AfterWeights(Source):
         """The row of its weight, the dimension of its output that has its units, and the module."""
 
     def start_batch(self) -> None:
-        modules = self.step.training.view.inventory.bare_modules
+        # There are several objects for each module. Made anew for each batch, they bring on full garbage collections.
+        if (view := self.step.training.view) is not self._observed_view:
+            self._observers = list(self._observers_in(view))
+            self._observed_view = view
+        for module, observer in self._observers:
+            self.step.passes.tap(self, module, None, observer)
+
+    def _observers_in(self, view: ModelView) -> Iterator[tuple[nn.Module, Observer]]:
+        source = weakref.proxy(self)  # A cycle would keep the model alive after the run.
         for row in self.widths:
-            if (module := modules.get(weight_owner(self.plan.layout.tensors[row].path))) is not None:
+            if (
+                module := view.inventory.bare_modules.get(weight_owner(self.plan.layout.tensors[row].path))
+            ) is not None:
                 last = row, -1 - len(vars(module).get("kernel_size", ())), module
-                self.step.passes.tap(self, module, None, partial(self._on_weighted, last))
+                yield module, partial(AfterWeights._on_weighted, source, last)
 
     def _on_weighted(self, last: tuple[int, int, nn.Module], output: object, kind: Pass) -> None:
         self.last = last
@@ -57,7 +74,7 @@ class AfterWeights(Source):
         leaves = set(map(id, view.leaves))
         for module in view.inventory.bare_modules.values():
             if id(module) not in leaves or not any(True for _ in module.parameters(recurse=False)):
-                passes.listen_in(self, module, lambda arguments, kind: None, lambda: None)
+                passes.listen_in(self, module, _ignore, _ignore)
 
     def mask_for(self, row: int, module: nn.Module, output: Tensor, kind: Pass) -> Tensor | None:
         masks, tensor = self.step.passes.masks(kind), self.plan.layout.tensors[row]

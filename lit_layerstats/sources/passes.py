@@ -49,7 +49,7 @@ class Passes:
 
     def tap(self, reader: Reader, module: nn.Module, before: Observer | None, after: Observer | None) -> None:
         """`before` is shown the arguments of each call of `module`, and `after` its output."""
-        self.attachments.tap(module, partial(self._around, reader, before, after))
+        self.attachments.tap(module, Passes._around, self, reader, before, after)
 
     def _around(self, reader: Reader, before: Any, after: Any, call: Any, args: Any, kwargs: Any) -> Any:
         if (kind := self.kind()) is None:
@@ -72,7 +72,7 @@ class Passes:
 
     def listen_in(self, reader: Reader, module: nn.Module, enter: Observer, leave: Callable[[], object]) -> None:
         """`enter` is shown the arguments of each call of `module`, and `leave` follows even if the call raises."""
-        self.attachments.tap(module, partial(self._listening, self._the_listener(), reader, module, enter, leave))
+        self.attachments.tap(module, Passes._listening, self, self._the_listener(), reader, module, enter, leave)
 
     def _the_listener(self) -> Listener:
         if self._listener is None:
@@ -148,7 +148,7 @@ class Passes:
             return
         self._on_error = on_error
         for module, names in modules.items():
-            self.attachments.tap(module, partial(self._around_outer, on_batch, names))
+            self.attachments.tap(module, self._around_outer, on_batch, names)
 
     def _around_outer(self, on_batch: Any, names: tuple[str, ...], call: Any, args: Any, kwargs: Any) -> Any:
         if self._depth or self.kind() in (None, Pass.RECOMPUTATION):

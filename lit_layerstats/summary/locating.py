@@ -4,7 +4,7 @@ Each test is one `map` of a built-in method over the list, which takes a twentie
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from operator import attrgetter, not_
@@ -22,6 +22,8 @@ Tensors = Sequence[Tensor | None]
 _DTYPE, _DEVICE = attrgetter("dtype"), attrgetter("device")
 # Several optimizers take turns with lists of their own.
 _LISTS_KEPT = 4
+# So many tensors' attributes stay in a CPU's cache from one `map` to the next.
+_TENSORS_AT_ONCE = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,36 +72,51 @@ def _locate(tensors: Tensors, types: list[type]) -> Located:
     is_job = [row in ready for row in range(len(tensors))]
     chosen: list[Any] = list(compress(tensors, is_job))
     strides = {row: tensor.stride() for row, tensor in zip(ready, chosen, strict=True) if not tensor.is_contiguous()}
-    others, form = [row for row in ordered if row not in ready], _form(chosen)
-    return Located(device, jobs, strides, others, types, is_job, form, jobs[:, Field.VALUES].tolist())
+    others = [row for row in ordered if row not in ready]
+    addresses, form = _addresses_and_form(chosen)
+    return Located(device, jobs, strides, others, types, is_job, form, addresses)
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_nested else inputs.in_memory_order(Item(tensor)).values
 
 
-def _form(tensors: list[Any]) -> tuple[object, ...]:
-    is_contiguous = list(map(Tensor.is_contiguous, tensors))
+def _read(tensors: list[Any], *getters: Callable[[Any], Any]) -> list[list[Any]]:
+    """For each getter, what it gives for each tensor."""
+    columns: list[list[Any]] = [[] for _ in getters]
+    for start in range(0, len(tensors), _TENSORS_AT_ONCE):
+        some = tensors[start : start + _TENSORS_AT_ONCE]
+        for column, getter in zip(columns, getters, strict=True):
+            column.extend(map(getter, some))
+    return columns
+
+
+def _addresses_and_form(tensors: list[Any]) -> tuple[list[int], tuple[object, ...]]:
+    addresses, dtypes, sizes, is_contiguous = _read(
+        tensors, Tensor.data_ptr, _DTYPE, Tensor.numel, Tensor.is_contiguous
+    )
     others = () if all(is_contiguous) else compress(tensors, map(not_, is_contiguous))
     permuted = [(tensor.shape, tensor.stride()) for tensor in others]
-    return list(map(_DTYPE, tensors)), list(map(Tensor.numel, tensors)), is_contiguous, permuted
+    return addresses, (dtypes, sizes, is_contiguous, permuted)
 
 
 def _again(known: Located, tensors: list[Any]) -> Located | None:
     """`known` with the present addresses of its `tensors`; None if anything else about them has changed."""
     try:
-        addresses, form = list(map(Tensor.data_ptr, tensors)), _form(tensors)
+        addresses, form = _addresses_and_form(tensors)
     except RuntimeError:  # One of them has no address any more, such as a gradient that is now sparse.
         return None
     if form != known.form:
         return None
     if addresses == known.addresses:
         return known
-    if set(map(_DEVICE, tensors)) != {known.device} or any(map(Tensor.is_neg, tensors)):
+    getters = _DEVICE, Tensor.is_neg, Tensor.untyped_storage, Tensor.storage_offset
+    devices, is_negated, storages, offsets = _read(tensors, *getters)
+    if set(devices) != {known.device} or any(is_negated):
         return None
     # Sharded training frees the memory under a tensor, and leaves its shape as it was.
-    jobs, held = known.jobs.copy(), list(map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
-    ends = np.array(list(map(Tensor.storage_offset, tensors))) + jobs[:, Field.SIZE]
+    jobs, held = known.jobs.copy(), list(map(UntypedStorage.nbytes, storages))
+    ends = np.array(offsets) + jobs[:, Field.SIZE]
     if 0 in addresses or (ends * ITEM_SIZES[jobs[:, Field.DTYPE]] > held).any():
         return None
     jobs[:, Field.VALUES] = addresses

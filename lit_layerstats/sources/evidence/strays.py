@@ -49,11 +49,16 @@ class Strays(Source):
             return
         owned = {id(p) for p in training.view.inventory.parameters.values()}
         owned |= {id(p) for each in training.optimizers for group in each.param_groups for p in group["params"]}
-        nodes = list(nodes_from(loss.grad_fn))
+        nodes = []
+        unowned = {}
+        for node in nodes_from(loss.grad_fn):
+            if (leaf := getattr(node, "variable", None)) is None:
+                nodes.append(node)
+            elif id(leaf) not in owned:
+                unowned[id(leaf)] = leaf
         # A loss of derivatives, as in physics, needs inputs that require gradients.
         kind = nn.Parameter if any(map(is_second_derivative, nodes)) else Tensor
-        leaves = (getattr(node, "variable", None) for node in nodes)
-        foreign = [leaf for leaf in leaves if isinstance(leaf, kind) and id(leaf) not in owned]
+        foreign = [leaf for leaf in unowned.values() if isinstance(leaf, kind)]
         weighted = (node for node in nodes if foreign and operation(node) in _WITH_WEIGHTS)
         weights = {id(getattr(each, "variable", None)) for node in weighted for each in _arguments(node)}
         self._leaves = [
