@@ -17,6 +17,9 @@ from lit_layerstats.summary.merging import Groups, merge, merge_groups
 from lit_layerstats.summary.summarizing import scale_on, summarize_deferred
 from lit_layerstats.summary.table import empty, rescaled
 
+# A merge takes many ops, and on mps a copy to the host.
+_FEWEST_MERGED = 64
+
 
 class Pool:
     """Owns a table whose rows each pool any number of tensors. It keeps their summaries, and never a tensor.
@@ -91,7 +94,7 @@ class Pool:
             [tensor], masks=[mask], scale=self._scale, histograms=self._histograms, device=self._device
         )
         self._waiting.append((row, summary))
-        if len(self._waiting) > 4 * self._rows:
+        if len(self._waiting) > max(4 * self._rows, _FEWEST_MERGED):
             # Deferred summaries would otherwise pile up with the number of micro-batches.
             self._table = resolve(self._merge_waiting())
 

@@ -87,9 +87,9 @@ def to_summaries(sums: Tensor, sizes: Tensor, runs: Tensor, owners: Tensor, offs
         sums[first : Sum.ABS].mul_(unit)
     torch.addcmul(sizes, dropped, runs, value=-1, out=dropped)
 
-    total = by_owner(count).clamp_(min=1).index_select(0, owners)
+    total = by_owner(count).index_select(0, owners)
     least, most = by_owner(low, "min", math.inf), by_owner(high, "max", -math.inf)
-    # The clamp undoes rounding where all values are equal. It gives an infinity where there are none.
+    # The clamp undoes rounding where all values are equal. No values have a mean of 0.
     mean = by_owner(torch.addcmul(s1 / total, count / total, pivot)).clamp_(least, most).nan_to_num_(0.0, 0.0, 0.0)
     # Pascal's rule moves the sums of powers from each row's pivot to its owner's mean.
     shift = pivot - mean.index_select(0, owners)
@@ -98,8 +98,10 @@ def to_summaries(sums: Tensor, sizes: Tensor, runs: Tensor, owners: Tensor, offs
 
     pooled = by_owner(sums[Sum.DROPPED : Sum.PIVOT].T.contiguous())
     size, zeros, finite, _, m2, m3, m4, abs_sum = pooled.T
-    pooled[:, 4:7].masked_fill_((least >= most)[:, None], 0.0)
-    pooled[:, 4:7:2].clamp_(min=0)
+    moments = pooled[:, 4:7]
+    moments.masked_fill_((least >= most)[:, None], 0.0)
+    # Rounding may take an even moment below 0, and an overflow of float64 values leaves it without a sign.
+    moments[:, ::2].nan_to_num_(math.inf, math.inf, math.inf).clamp_(min=0)
     return torch.stack([size, size - finite, zeros, mean, m2, m3, m4, least, most, abs_sum], 1)
 
 
