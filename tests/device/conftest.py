@@ -20,6 +20,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "only_on(kind): needs the stand-in to be `cuda`, or `mps`")
 
 
+@pytest.fixture(autouse=True)
+def _with_lightning_on_a_mac(monkeypatch):
+    """Lightning also asks what the processor is."""
+    if standin.KIND == "mps":
+        monkeypatch.setattr("lightning.fabric.accelerators.mps.MPSAccelerator.is_available", staticmethod(lambda: True))
+
+
 @pytest.fixture
 def device():
     return standin.KIND

@@ -3,6 +3,7 @@
 // Its tensors live in the host's memory. Each op looks at that memory as CPU tensors, runs the CPU's kernel, and labels
 // the results with the device again. On the way it refuses what a real device refuses, and tells standin.py of each op.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/MPSHooksInterface.h>
@@ -229,6 +230,17 @@ static void report_copy(const Tensor& to, const Tensor& from, bool non_blocking)
   }
 }
 
+// Under autocast, CUDA's softmax takes float16 and gives float32. The CPU's must be given float32.
+static void widen_softmax(const std::string& name, torch::jit::Stack& stack) {
+  if ((name == "aten::_softmax" || name == "aten::_log_softmax") && stack.back().isBool() && stack.back().toBool()) {
+    c10::IValue& input = stack[stack.size() - 3];
+    input = input.toTensor().to(at::kFloat);
+    stack.back() = false;
+  } else if (name.ends_with("softmax_backward_data") && stack.back().isInt()) {
+    stack.back() = stack[stack.size() - 4].toTensor().scalar_type();
+  }
+}
+
 // While it lives, the CPU's generator holds the device's random state.
 struct DeviceRandomState {
   DeviceRandomState() { swap_random_state(); }
@@ -247,6 +259,7 @@ static void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) 
 
   Call call(name);
   for (size_t i = first; i < stack->size(); i++) (*stack)[i] = call.to_cpu((*stack)[i]);
+  widen_softmax(name, *stack);
   {
     std::optional<DeviceRandomState> random_state;
     if (op.hasTag(at::Tag::nondeterministic_seeded)) random_state.emplace();
@@ -274,7 +287,8 @@ IMPLEMENT(aten, BACKEND, library) {
   library.impl("unfold", at::native::unfold);
   // These have generic kernels, which would win over the fallback and then ask for a real device's.
   for (const char* name : {"copy_", "cat", "index.Tensor", "convolution", "convolution_backward", "native_layer_norm",
-                           "native_group_norm", "_softmax", "_log_softmax"}) {
+                           "native_group_norm", "_softmax", "_log_softmax", "_softmax_backward_data",
+                           "_log_softmax_backward_data"}) {
     library.impl(name, on_cpu());
   }
 }

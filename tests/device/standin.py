@@ -180,7 +180,7 @@ if KIND == "cuda":
     _replace(
         torch.cuda,
         device_count=_returning(2),
-        current_device=_library.current_device,
+        current_device=lambda: _library.current_device(),
         set_device=_set_device,
         current_stream=_Stream,
         default_stream=_Stream,

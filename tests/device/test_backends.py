@@ -6,7 +6,6 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.accelerators import MPSAccelerator
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -159,9 +158,7 @@ def test_a_sampled_step_on_mps_waits_for_one_copy_and_logs_what_the_cpu_does(tor
 
 
 @pytest.mark.only_on("mps")
-def test_a_sampled_step_under_lightning_on_mps_waits_for_at_most_two_copies(monkeypatch):
-    monkeypatch.setattr(MPSAccelerator, "is_available", staticmethod(lambda: True))
-    monkeypatch.setattr("lightning.fabric.accelerators.mps.MPSAccelerator.is_available", staticmethod(lambda: True))
+def test_a_sampled_step_under_lightning_on_mps_waits_for_at_most_two_copies():
     syncs = []
 
     class Counted(models.Task):

@@ -69,7 +69,9 @@ class Inputs(Source):
         for tensor in given:
             if (x := own_values(tensor)) is not None and x.numel():
                 largest = apply(Tensor.double, defer_move(largest_magnitude(x), self.plan.device))
-                self._largest[row] = apply(torch.maximum, self._largest[row], largest) if row in self._largest else largest
+                self._largest[row] = (
+                    apply(torch.maximum, self._largest[row], largest) if row in self._largest else largest
+                )
 
     def _leave(self, output: object, kind: Pass) -> None:
         self._last = None if (tensor := main_tensor(output)) is None else weakref.ref(tensor)

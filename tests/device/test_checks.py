@@ -1,0 +1,56 @@
+"""Each check and command finds on a device what was planted."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from lit_layerstats import check_isolation, check_wiring
+from lit_layerstats.experiment.faults import FAULTS
+from tests.batches.test_isolation import ROW, Faint, from_before
+from tests.wiring.parts import B, D, Fn, T, around, normed, places, trained
+from tests.wiring.test_faults import BRANCHES, LEAKS, MIXING
+
+
+@pytest.mark.parametrize("name", ["softmax", "attention", "under_noise"])
+def test_examples_that_mix(device, name):
+    build, path = MIXING[name]
+    findings = check_wiring(around(build()).to(device), torch.randn(B, T, D, device=device))
+    assert places(findings) == [("batch_mixing", path)]
+
+
+@pytest.mark.parametrize("name", ["padding", "encoder"])
+def test_a_leak_from_the_future(device, name):
+    build, path = LEAKS[name]
+    findings = check_wiring(around(build()).to(device), torch.randn(B, T, D, device=device), causal=True)
+    assert places(findings) == [("future_leak", path)]
+
+
+@pytest.mark.parametrize("name", ["scale", "unscaled_dropout"])
+def test_a_branch_on_the_mode_among_the_devices_own_noise(device, name):
+    noise = Fn(lambda m, x: x + torch.randn_like(x) * m.training)
+    model = nn.Sequential(noise, nn.Dropout(), nn.BatchNorm1d(T), around(BRANCHES[name]())).to(device)
+    x = torch.randn(B, T, D, device=device)
+    state = torch.get_device_module(device).get_rng_state()
+    assert places(check_wiring(model, x)) == [("train_eval_gap", "3.1")]
+    assert torch.equal(torch.get_device_module(device).get_rng_state(), state)
+
+
+def test_running_statistics_that_are_stale(device):
+    model = trained(normed(momentum=1e-4), lambda: 3 * torch.randn(32, D) + 1).to(device)
+    [finding] = check_wiring(model, 3 * torch.randn(32, D, device=device) + 1)
+    assert "momentum=0.0001" in finding.advice
+
+
+def test_a_faint_leak_between_packed_sequences(device):
+    report = check_isolation(Faint(from_before).to(device), {key: value.to(device) for key, value in ROW.items()})
+    assert [(problem.code, problem.index) for problem in report.problems] == [("attention_leak", i) for i in (6, 11)]
+
+
+@pytest.mark.filterwarnings(r"ignore:lit_layerstats. \[")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_demo_finds_each_fault(command, device, fault, caplog):
+    printed = command("demo", "--fault", fault).output
+    assert f"[{fault}]" in printed
+    assert fault in Path("layerstats-demo/report.html").read_text()
