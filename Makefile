@@ -30,10 +30,14 @@ test-slow: $(VENV)/.dev
 
 test-exhaustive: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m exhaustive
+	STANDIN=cuda $(BIN)/pytest -q -m exhaustive tests/device
 
 # A process can have only one kind of stand-in device, so each kind gets its own.
 test-device: $(VENV)/.dev
-	$(MAKE) -j 2 --output-sync test-device-cuda test-device-mps
+	$(MAKE) -j 2 --output-sync test-device-cuda test-device-mps test-device-triton
+
+test-device-triton: $(VENV)/.dev
+	STANDIN=cuda TRITON_INTERPRET=1 $(BIN)/pytest -q tests/device/test_pretrained.py
 
 test-device-%: $(VENV)/.dev
 	STANDIN=$* $(BIN)/pytest -q tests/device

@@ -10,6 +10,23 @@ else:
     collect_ignore_glob = ["*.py"]
 
 
+def pytest_collection_finish():
+    """Triton has no card to run on. Its interpreter can read the stand-in's tensors where they lie."""
+    if "STANDIN" not in os.environ:
+        return
+    from lit_layerstats.summary.kernels import dispatch
+
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from triton.runtime.interpreter import GridExecutor
+
+        import tests.summary.conftest  # noqa: F401  It adapts the interpreter.
+
+        GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+        GridExecutor._restore_args_dev = lambda self, *arguments: None
+    else:
+        dispatch._loaded["triton"] = None
+
+
 def pytest_runtest_setup(item):
     needed = item.get_closest_marker("only_on")
     if needed and needed.args[0] != standin.KIND:

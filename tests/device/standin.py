@@ -205,6 +205,18 @@ else:
     )
 _replace(torch.optim.Optimizer, _accelerator_graph_capture_health_check=_returning(None))
 
+
+def _attention(query, key, value, attn_mask=None, *args, **kwargs):
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
+    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, attn_mask, *args, **kwargs)[0]
+
+
+# A build without mps can't choose among the kernels of attention for it.
+_operators = torch.library.Library("aten", "IMPL")
+for _key in ("AutogradMPS", "MPS") if KIND == "mps" else ():
+    _operators.impl("scaled_dot_product_attention", _attention, _key)
+
 _deepcopy = torch.Tensor.__deepcopy__
 _reduce = torch.Tensor.__reduce_ex__
 
