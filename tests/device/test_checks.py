@@ -1,5 +1,6 @@
 """Each check and command finds on a device what was planted."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,12 @@ from torch import nn
 from lit_layerstats import check_isolation, check_wiring
 from lit_layerstats.experiment.faults import FAULTS
 from tests.batches.test_isolation import ROW, Faint, from_before
+from tests.experiment.cells import DIGITS, NOVEL, results
 from tests.wiring.parts import B, D, Fn, T, around, normed, places, trained
 from tests.wiring.test_faults import BRANCHES, LEAKS, MIXING
+
+LATE_FAULTS = {"representation_collapse", "router_collapse", "loss_diverged"}  # They take many steps to show.
+LONG = (pytest.mark.slow, pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize("name", ["softmax", "attention", "under_noise"])
@@ -49,8 +54,23 @@ def test_a_faint_leak_between_packed_sequences(device):
 
 
 @pytest.mark.filterwarnings(r"ignore:lit_layerstats. \[")
-@pytest.mark.parametrize("fault", FAULTS)
-def test_the_demo_finds_each_fault(command, device, fault, caplog):
+@pytest.mark.parametrize("fault", [pytest.param(name, marks=LONG if name in LATE_FAULTS else ()) for name in FAULTS])
+def test_the_demo_finds_each_fault(command, device, fault):
     printed = command("demo", "--fault", fault).output
     assert f"[{fault}]" in printed
     assert fault in Path("layerstats-demo/report.html").read_text()
+
+
+def test_inspect_reads_a_checkpoint_that_was_saved_from_the_device(command, device):
+    torch.save({f"layers.{n}.weight": torch.full((4, 4), 3.0, device=device) for n in range(3)}, "weights.pt")
+    assert json.loads(command("inspect", "weights.pt", "--json").stdout)["model/rms"] == 3.0
+
+
+def test_the_app_scores_a_base_and_a_novel_phase_as_on_the_cpu(train, device):
+    for accelerator in ("cpu", device):
+        train(DIGITS, f"trainer.accelerator={accelerator} task_name={accelerator}")
+        train(NOVEL, f"trainer.accelerator={accelerator} task_name={accelerator}")
+    cells = [path.parent.relative_to("outputs/cpu") for path in Path("outputs/cpu").rglob("results.json")]
+    assert len(cells) == 2
+    for cell in cells:
+        assert results(device / cell)["loss"] == pytest.approx(results("cpu" / cell)["loss"], rel=1e-3)

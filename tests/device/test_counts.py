@@ -17,8 +17,8 @@ from tests.models import Task, loader, monitor, trainer
 UNSAMPLED, LOGGED = 13, 14
 OPTIONS = QUIET | {"every_n_train_steps": 15}
 OPS = {
-    "cuda": {"unsampled": 1, "recorded": 0, "logged": 0, "with histograms": 0},
-    "mps": {"unsampled": 1, "recorded": 0, "logged": 0, "with histograms": 0},
+    "cuda": {"unsampled": 1, "recorded": 1447, "logged": 1755, "with histograms": 2045},
+    "mps": {"unsampled": 1, "recorded": 770, "logged": 1036, "with histograms": 1262},
 }
 KINDS = {
     "unsampled": (UNSAMPLED, {}),
@@ -33,7 +33,6 @@ def added(device, step, options, **recipe):
     watched, plain = (
         train(language_model(device), device, each, steps=step + 1, **recipe).counts[step] for each in (options, None)
     )
-    print(*watched.syncs, sep="\n")
     return len(watched.syncs) - len(plain.syncs), watched.ops - plain.ops
 
 
