@@ -6,6 +6,7 @@ import lightning as L
 import pytest
 import torch
 import transformers
+from torch.utils.data import DataLoader
 
 from lit_layerstats import LayerStatsMonitor
 from lit_layerstats.summary.kernels import triton_checked
@@ -54,15 +55,16 @@ def assert_trains_as_on_the_cpu(make_model, data, options):
 def test_distilgpt2_fine_tunes_on_real_text():
     recipe = FineTuning()
 
-    def without_dropout():
-        """The CPU draws its masks with another op than a device does."""
+    def alike_everywhere():
+        """For dropout and fused attention, the CPU has other ops than a device."""
         model = recipe.model()
+        model.set_attn_implementation("eager")
         for module in model.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
         return model
 
-    assert_trains_as_on_the_cpu(without_dropout, recipe.data(), OPTIONS)
+    assert_trains_as_on_the_cpu(alike_everywhere, recipe.data(), OPTIONS)
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
@@ -75,7 +77,7 @@ def test_a_llama_trains_on_the_triton_kernels():
     ids = torch.randint(50, (2, 4, 9))
     mask = (torch.arange(9) < torch.tensor([[9], [7], [4], [8]])).long()
     rows = [{"input_ids": each, "attention_mask": mask, "labels": each.masked_fill(mask == 0, -100)} for each in ids]
-    assert_trains_as_on_the_cpu(llama, rows, OPTIONS | {"checks": False})
+    assert_trains_as_on_the_cpu(llama, DataLoader(rows, batch_size=None), OPTIONS | {"checks": False})
     checks = {check.__name__ for check, *_ in triton_checked._faults}
     assert checks == {"_check_scan", "_check_collector", "_check_gather"}
     assert not any(triton_checked._faults.values())
