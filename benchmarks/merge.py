@@ -4,13 +4,14 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from tabulate import tabulate
 from timing import interleaved, machine
 from torch import nn
 
 from lit_layerstats._guard import Guard
 from lit_layerstats._warnings import Notices
-from lit_layerstats.engine.exchange import RankMerge
+from lit_layerstats.engine.exchange import RankMerge, move_to_host
 from lit_layerstats.engine.planning import Crew, Planner
 from lit_layerstats.engine.settings import Settings
 from lit_layerstats.integrations.torch_loop import TorchLoop
@@ -24,14 +25,16 @@ def crew_of(model: nn.Module, world: int) -> Crew:
 
 
 def merge(crew: Crew, sizes: list[int]) -> None:
-    sizes.clear()
     values = {crew.failures: np.zeros(len(crew.sources))}
     merging = RankMerge(crew, [0, 0, 0], histograms=False, is_probe=False)
-    merging.all_reduce = lambda buffer, how: sizes.append(buffer.nbytes) or buffer
-    merging.merged(values)
+    merging.send(values)
+    sizes[:] = [buffer.nbytes for buffer in merging.values.values()]
+    move_to_host([merging.values])
+    merging.finish()
 
 
 def main() -> None:
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     with torch.device("meta"):
         model = nn.ModuleDict({"layers": nn.ModuleList(nn.TransformerEncoderLayer(4096, 32, 16384) for _ in range(32))})
     print(f"{machine()}; {len(list(model.parameters()))} tensors in 32 layers, default sources")

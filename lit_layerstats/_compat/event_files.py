@@ -37,7 +37,7 @@ def _checksums(messages: Sequence[bytes]) -> list[int]:
     padded = [bytes(-(len(start) + len(message)) % _BLOCK) + start + message for message in messages]
     blocks = np.frombuffer(b"".join(padded), np.uint8).reshape(-1, _BLOCK)
     table = _crc_table()
-    places = np.arange(0, table.size, 256, np.uint16)
+    places = np.arange(0, table.size, 256, dtype=np.uint16)
     of_blocks: list[int] = []
     for at in range(0, len(blocks), _BLOCKS_AT_ONCE):
         of_blocks += np.bitwise_xor.reduce(table.take(blocks[at : at + _BLOCKS_AT_ONCE] + places), 1).tolist()
@@ -83,9 +83,11 @@ class _PassingWriter:
 
 
 @cache
-def _has_same_format(kind: type) -> bool:
+def _has_same_format() -> bool:
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
     events = [b"1", bytes(range(256)) * 2]
-    writer = kind(file := io.BytesIO())
+    writer = RecordWriter(file := io.BytesIO())
     for event in events:
         writer.write(event)
     return file.getvalue() == as_records(events)
@@ -98,7 +100,7 @@ def can_queue_on(event_writer: Any) -> bool:
     worker = getattr(getattr(event_writer, "_async_writer", None), "_worker", None)
     writer = getattr(worker, "_record_writer", None)
     if type(writer) is RecordWriter:
-        return hasattr(writer, "_writer") and _has_same_format(RecordWriter)
+        return hasattr(writer, "_writer") and _has_same_format()
     return isinstance(writer, _PassingWriter)
 
 

@@ -149,6 +149,9 @@ class Engine:
     def _drain(self) -> None:
         with self.guard("reading the summaries") as attempt:
             exchange.move_to_host([sample.values for sample in self._queue])
+            for sample in list(self._queue):
+                if sample.merge is not None:
+                    sample.merge.finish()
         if attempt.failed:
             self._queue.clear()
         samples, rolled_up = list(self._queue), {}

@@ -1,5 +1,6 @@
 """Merges a step's channels over the ranks in two collectives, and brings channels to the host in one copy."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -37,79 +38,109 @@ class RankMerge:
         is_split = crew.plan.ranks.tensor_parallel_size > 1
         self._doubled = {c for source in sources if source.follows_data and is_split for c in source.channels}
         self._to_join = self._sizes()
+        self._buffers = {how: Channel(how, size) for how, size in self._to_join.items()}
+        self.values: Values = {}
+        """The results of the collectives. They are the same on every rank, whichever of them failed."""
 
     def _sizes(self) -> dict[Merge, int]:
         """Of the two collectives, in their order."""
-        sizes = {
-            how: sum(self._lengths.get(channel, channel.rows) for channel in self._channels[how])
-            for how in (Merge.MAX, Merge.SUM)
-        }
+        sizes = {how: sum(map(self._length, self._channels[how])) for how in (Merge.MAX, Merge.SUM)}
         for channel in self._channels[Merge.SUMMARIES]:
-            is_doubled = channel in self._doubled
-            rows = channel.rows * (1 + is_doubled)
-            buckets = BUCKETS if self._histograms and channel.has_histograms else 0
-            sizes[Merge.MAX] += rows * reductions.EXTREMES
-            sizes[Merge.SUM] += rows * (reductions.SUMS + buckets) + channel.rows * is_doubled
+            buckets = BUCKETS if self._has_buckets(channel) else 0
+            sizes[Merge.MAX] += self._rows(channel) * reductions.EXTREMES
+            sizes[Merge.SUM] += self._rows(channel) * (reductions.SUMS + buckets)
+            sizes[Merge.SUM] += channel.rows if channel in self._doubled else 0
         return sizes
 
-    def all_reduce(self, buffer: Tensor, how: Merge) -> Tensor:
+    def _length(self, channel: Channel) -> int:
+        return self._lengths.get(channel, channel.rows)
+
+    def _rows(self, channel: Channel) -> int:
+        return 2 * channel.rows if channel in self._doubled else channel.rows
+
+    def _has_buckets(self, channel: Channel) -> bool:
+        return self._histograms and channel.has_histograms
+
+    def _all_reduce(self, buffer: Tensor, how: Merge) -> Tensor:
         if len(buffer) != self._to_join[how]:
             raise ValueError(f"this rank has {len(buffer)} numbers to merge, and the others {self._to_join[how]}")
         sent = move(buffer, collective_device(None, buffer.device))
         del self._to_join[how]
         dist.all_reduce(sent, dist.ReduceOp.MAX if how is Merge.MAX else dist.ReduceOp.SUM)
-        return move(sent, buffer.device)
+        self.values[self._buffers[how]] = sent
+        return sent
 
-    def give_up(self) -> Values:
-        """Join what is left of the merge. It tells every rank to drop the sample."""
+    def give_up(self) -> None:
+        """Join what is left of the merge, if anything is. That tells every rank to drop the sample."""
         device = collective_device(None, self._crew.plan.device)
         for how, size in list(self._to_join.items()):
-            self.all_reduce(torch.ones(size, dtype=torch.float64, device=device), how)
-        return {self._crew.is_lost: np.ones(1)}
+            self._all_reduce(torch.ones(size, dtype=torch.float64, device=device), how)
 
-    def merged(self, values: Mapping[Channel, Buffer]) -> Values:
-        """Every channel of the crew, as all ranks together have it."""
+    def send(self, values: Mapping[Channel, Buffer]) -> None:
+        """Join both collectives. Nothing follows them on the device, where one rank alone might fail."""
         device, ranks = self._crew.plan.device, self._crew.plan.ranks
-        summaries = self._channels[Merge.SUMMARIES]
         is_first = ranks.rank % ranks.tensor_parallel_size == 0
 
         def blank(channel: Channel) -> Tensor:
-            return empty(channel.rows, histograms=self._histograms and channel.has_histograms, device=device)
+            return empty(channel.rows, histograms=self._has_buckets(channel), device=device)
 
         tables, checksums = [], []
-        for channel in summaries:
+        for channel in self._channels[Merge.SUMMARIES]:
             table = torch.as_tensor(values[channel]) if channel in values else blank(channel)
             table = table if channel.has_histograms else table[:, :WIDTH]
-            tables += [table] if channel not in self._doubled else [table, blank(channel)][:: 1 if is_first else -1]
             if channel in self._doubled:
+                tables += [table, blank(channel)] if is_first else [blank(channel), table]
                 checksums.append(_checksum(table) * (ranks.tensor_parallel_size - 1 if is_first else -1))
+            else:
+                tables.append(table)
         moments = torch.cat([table[:, :WIDTH] for table in tables]) if tables else empty(0, device=device)
         buckets = [table[:, WIDTH:] for table in tables if table.shape[1] > WIDTH]
 
-        def send(parts: list[Tensor], how: Merge) -> list[Tensor]:
-            plain = self._channels[how]
-            parts = [*parts, *(_on_device(values.get(channel, channel.blank()), device) for channel in plain)]
-            joined = self.all_reduce(torch.cat([part.flatten() for part in parts]), how)
-            flat = joined.split([part.numel() for part in parts])
-            pieces = [piece.view(part.shape) for piece, part in zip(flat, parts, strict=True)]
-            merged.update(zip(plain, pieces[len(parts) - len(plain) :], strict=True))
-            return pieces
+        def reduce(parts: list[Tensor], how: Merge) -> Tensor:
+            plain = [_on_device(values.get(channel, channel.blank()), device) for channel in self._channels[how]]
+            return self._all_reduce(torch.cat([part.flatten() for part in (*parts, *plain)]), how)
 
-        merged: Values = {}
-        extremes = send([reductions.extremes_of(moments)], Merge.MAX)[0]
-        totals, *others = send([reductions.sums_of(moments, extremes), *buckets, *checksums], Merge.SUM)
-        counts, differences = iter(others), iter(others[len(buckets) :])
-        pooled = (
-            torch.cat([table, next(counts)], 1) if own.shape[1] == WIDTH + BUCKETS else table
-            for table, own in zip(
-                reductions.table_from(totals, extremes).split(list(map(len, tables))), tables, strict=True
-            )
-        )
-        for channel in summaries:
-            merged[channel] = table = next(pooled)
-            if channel in self._doubled:
-                merged[channel] = torch.where(next(differences)[:, None] == 0, table, merge(table, next(pooled)))
-        return merged
+        maxima = move(reduce([reductions.extremes_of(moments)], Merge.MAX), device)
+        extremes = maxima[: len(moments) * reductions.EXTREMES].view(-1, reductions.EXTREMES)
+        reduce([reductions.sums_of(moments, extremes), *buckets, *checksums], Merge.SUM)
+
+    def finish(self) -> None:
+        """Once `values` are on the host, make them every channel of the crew, as all ranks together have it."""
+        maxima, sums = map(self.values.get, self._buffers.values())
+        if maxima is None or sums is None:  # It is finished already.
+            return
+        self.values.update(self._unpacked(_Numbers(maxima), _Numbers(sums)))
+        for channel in self._buffers.values():
+            self.values.pop(channel, None)
+
+    def _unpacked(self, maxima: "_Numbers", sums: "_Numbers") -> Values:
+        summaries = self._channels[Merge.SUMMARIES]
+        rows = list(map(self._rows, summaries))
+        extremes = maxima.take(sum(rows), reductions.EXTREMES)
+        moments = reductions.table_from(sums.take(sum(rows), reductions.SUMS), extremes)
+        tables = dict(zip(summaries, moments.split(rows), strict=False))
+        for channel in filter(self._has_buckets, summaries):
+            tables[channel] = torch.cat([tables[channel], sums.take(self._rows(channel), BUCKETS)], 1)
+        for channel in filter(self._doubled.__contains__, summaries):
+            first, others = tables[channel].tensor_split(2)
+            are_copies = sums.take(channel.rows, 1) == 0
+            tables[channel] = torch.where(are_copies, first, merge(first, others))
+        for how, numbers in ((Merge.MAX, maxima), (Merge.SUM, sums)):
+            tables |= {channel: numbers.take(self._length(channel)) for channel in self._channels[how]}
+        if tables[self._crew.is_lost].item():
+            return {self._crew.is_lost: np.ones(1)}
+        return {channel: table.numpy() for channel, table in tables.items()}
+
+
+class _Numbers:
+    """Hands out a buffer on the host, piece by piece."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._rest = torch.as_tensor(buffer, device="cpu")
+
+    def take(self, *shape: int) -> Tensor:
+        piece, self._rest = self._rest.tensor_split([math.prod(shape)])
+        return piece.view(shape)
 
 
 def _checksum(table: Tensor) -> Tensor:
@@ -129,8 +160,15 @@ def move_to_host(steps: Sequence[Values]) -> None:
     # A model may have moved to another device between two steps.
     for device in {tensor.device for _, _, tensor in slots}:
         chosen = [slot for slot in slots if slot[2].device == device]
-        # They are cast first, since `cat` would copy tensors of mixed types with a launch for each.
-        joined = torch.cat([tensor.reshape(-1).double() for _, _, tensor in chosen]).cpu().numpy()
+        joined = _joined_on_host([tensor for _, _, tensor in chosen]).numpy()
         parts = np.split(joined, np.cumsum([tensor.numel() for _, _, tensor in chosen]))
         for (values, channel, tensor), part in zip(chosen, parts, strict=False):
             values[channel] = part.reshape(tensor.shape)
+
+
+def _joined_on_host(tensors: Sequence[Tensor]) -> Tensor:
+    try:
+        # They are cast first, since `cat` would copy tensors of mixed types with a launch for each.
+        return torch.cat([tensor.reshape(-1).double() for tensor in tensors]).cpu()
+    except torch.OutOfMemoryError:  # A rank that lost samples which the others have would decide differently.
+        return torch.cat([tensor.cpu().reshape(-1).double() for tensor in tensors])

@@ -36,6 +36,8 @@ class Sample:
     crew: Crew
     values: exchange.Values
     has_raised: bool = False
+    merge: exchange.RankMerge | None = None
+    """On several ranks. Until the host has finished it, `values` are the results of its collectives."""
 
 
 class Sampler:
@@ -166,13 +168,16 @@ class Sampler:
                 with self._guard("keeping the loss"):
                     packed = trail.pack(steps, entries, crew.plan.ranks, crew.plan.device)
                     values.update(zip(crew.trail, packed, strict=True))
-            if merge is not None:
-                values[crew.has_changed] = np.array([self.planner.has_changed])
-                values = merge.merged(values)
-            return Sample(step, may_log, crew, values, is_salvaged)
-        # Only a failure leads here. Should this fail too, its error ends the run, which is better than a hang.
+            if merge is None:
+                return Sample(step, may_log, crew, values, is_salvaged)
+            values[crew.has_changed] = np.array([self.planner.has_changed])
+            merge.send(values)
+        if merge is None:
+            return None
+        # After a failure, a collective is left. Should that fail too, its error ends the run, which beats a hang.
         values.clear()
-        return None if merge is None else Sample(step, may_log, crew, merge.give_up())
+        merge.give_up()
+        return Sample(step, may_log, crew, merge.values, merge=merge)
 
     def trail_so_far(self) -> Trail | None:
         """Of the steps after the last sample. On several ranks it has no losses, since those are yet to be merged."""

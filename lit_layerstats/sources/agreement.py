@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -81,12 +81,16 @@ def _forget(meeting: str) -> None:
 
 
 @contextmanager
-def preparing(work: str, ranks: Ranks) -> Iterator[None]:
-    """Put all that may fail before a collective inside. After it, either every rank goes on or every rank raises."""
+def preparing(work: str, rows: Iterable[int], ranks: Ranks) -> Iterator[None]:
+    """Put all that may fail before a collective inside. After it, either every rank goes on or every rank raises.
+
+    `rows` are the tensors that it is about. A rank that is late may meet the others at their next collective.
+    """
+    note = f"{work} {sorted(rows)}"
     try:
         yield
     except Exception:
         compare_notes(f"failed to {work}", ranks, _SECONDS_BEFORE_A_COLLECTIVE)
         raise
-    if compare_notes(work, ranks, _SECONDS_BEFORE_A_COLLECTIVE) != [work]:
+    if compare_notes(note, ranks, _SECONDS_BEFORE_A_COLLECTIVE) != [note]:
         raise RuntimeError(f"another rank wasn't ready to {work}")

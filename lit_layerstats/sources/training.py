@@ -125,7 +125,7 @@ class Training:
         if self.ranks.world_size == 1:  # A rank that keeps to itself can't count on the others for a sum.
             gradients = [None if is_partial(g) and g.device_mesh.size() > 1 else g for g in gradients]
         elif any(map(is_partial, gradients)):
-            with preparing("add up partial gradients", self.ranks):
+            with preparing("add up partial gradients", rows, self.ranks):
                 partials = Partials(gradients)
             gradients = partials.reduced()
         pairs = zip(gradients, parameters, strict=True)

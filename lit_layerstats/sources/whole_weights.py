@@ -28,7 +28,7 @@ def read_whole_weights(
     parameters: list[Any] = view.parameters
     gathered = {row for row in rows if _is_gathered(parameters[row], ranks)}
     if gathered:
-        with preparing("gather weights", ranks):
+        with preparing("gather weights", gathered, ranks):
             largest = max((parameters[row] for row in gathered), key=_bytes_of)
             device = collective_device(None, torch.device(largest.device_mesh.device_type))
             memory = torch.empty(_bytes_of(largest), dtype=torch.uint8, device=device)

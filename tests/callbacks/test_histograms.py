@@ -46,7 +46,7 @@ def test_records_have_the_bytes_that_tensorboard_writes():
 @pytest.mark.parametrize("has_same_format", [True, False])
 def test_a_file_has_the_same_events_in_the_same_order_as_through_tensorboards_methods(has_same_format, monkeypatch):
     if not has_same_format:
-        monkeypatch.setattr(event_files, "_has_same_format", lambda kind: False)
+        monkeypatch.setattr(event_files, "_has_same_format", lambda: False)
         monkeypatch.setattr(event_files, "as_records", lambda events: b"wrong")
     with SummaryWriter("ours") as ours, SummaryWriter("stock") as stock:
         assert event_files.can_queue_on(ours.file_writer.event_writer) == has_same_format

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from lit_layerstats import watch
 from lit_layerstats._compat.modules import default_store
-from lit_layerstats.engine import exchange
+from lit_layerstats.engine import engine, exchange
 from lit_layerstats.probes.spectra import Spectra
 from lit_layerstats.sources import agreement, drift, shards, whole_weights
 from lit_layerstats.summary import reductions
@@ -97,6 +97,68 @@ def test_a_rank_that_runs_out_of_memory_costs_only_what_it_was_reading(place, ra
     assert results[0][1]
 
 
+@contextlib.contextmanager
+def late_for_the_first_gather():
+    """Rank 0 comes just as rank 1 has given up on `spectrum`, and waits for it at the gather of `drift`."""
+    store, compare_notes = default_store(), agreement.compare_notes
+
+    def impatient(note, ranks, seconds):
+        if dist.get_rank() == 1 and store.check(["gave up"]):
+            return compare_notes(note, ranks, seconds)
+        try:
+            return compare_notes(note, ranks, 0.5)
+        finally:
+            store.set("gave up", "")
+
+    if dist.get_rank() == 0:
+        store.wait(["gave up"])
+    with mock.patch.object(agreement, "compare_notes", impatient):
+        yield
+
+
+def train_late():
+    return with_warnings(lambda: train(sharded(adapted_net()), late_for_the_first_gather))[0][1]
+
+
+def test_a_late_rank_never_joins_another_gather_than_its_own():
+    for steps in run_on_ranks(train_late, 2, timeout=60):
+        assert list(map(sources_in, steps)) == [set(SOURCES), {"weight", "grad"}, set(SOURCES)]
+
+
+def step_of_the_stop():
+    net = Net()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    batch = next(iter(loader()))
+    options = QUIET | {"every_n_train_steps": 1000, "record_every_step": True, "stop_on": ["nonfinite"]}
+    with mock.patch.object(engine, "MOST_QUEUED_BYTES", 100_000), watch(net, optimizer, **options) as watcher:
+        for step in range(40):
+            loss = loss_of(net, batch) * (torch.nan if step >= 16 else 1)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            with running_out(reductions, "extremes_of") if step == 14 else contextlib.nullcontext():
+                watcher.step(loss)
+            if watcher.should_stop:
+                break
+    return step
+
+
+def stop_after_a_lost_sample():
+    return with_warnings(step_of_the_stop)[0]
+
+
+def test_ranks_stop_together_after_one_has_lost_a_sample():
+    first, second = run_on_ranks(stop_after_a_lost_sample, 2, timeout=60)
+    assert 16 <= first == second < 36
+
+
+def test_samples_reach_the_host_when_the_device_has_no_room_to_join_them():
+    values = {"sums": torch.tensor([1.0, 2.0]), "count": torch.tensor(3)}
+    with mock.patch.object(torch, "cat", wraps=torch.cat, side_effect=[torch.OutOfMemoryError(), mock.DEFAULT]):
+        exchange.move_to_host([values])
+    assert {name: array.tolist() for name, array in values.items()} == {"sums": [1.0, 2.0], "count": 3.0}
+
+
 def train_with_a_cap():
     with mock.patch.object(whole_weights, "MOST_GATHERED_BYTES", 4 * 11 * 9):
         return with_warnings(lambda: train(sharded(adapted_net()))[1][-1])
@@ -141,7 +203,7 @@ def keys_after_meetings():
     counts = []
     for _ in range(2):
         for _ in range(5):
-            with agreement.preparing("count", agreement.Ranks(dist.get_rank(), 2)):
+            with agreement.preparing("count", [], agreement.Ranks(dist.get_rank(), 2)):
                 pass
         dist.barrier()
         counts.append(default_store().num_keys())

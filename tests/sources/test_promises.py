@@ -152,6 +152,8 @@ def shared_out(how):
 @pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize("how", ["ddp", "fsdp2", "tensor parallel"])
 def test_two_ranks_give_the_values_of_one_process(how):
+    if how == "fsdp2" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch can't run FSDP2 on a CPU")
     expected = new_values(train(llama() if how == "tensor parallel" else mixtral(), EVERYTHING)[1])
     (values, said), (others, _) = run_on_ranks(shared_out, 2, how)
     if how == "tensor parallel":
