@@ -112,6 +112,16 @@ class Snapshot:
     has_raised: bool = False
     """Whether an exception ended the step."""
 
+    @property
+    def run_order(self) -> tuple[str, ...]:
+        """The scopes of `act` in the order in which they first gave an output on rank 0, so a sublayer comes before
+        its layer. One that didn't run is left out, and so are all where `act` isn't read.
+        """
+        if self.facts is None or (places := self.facts.forward_order) is None:
+            return ()
+        outputs = self.facts.layout.outputs
+        return tuple(outputs[row].scope for row in np.argsort(places).tolist() if places[row] > 0)
+
     def filled(self, source: str, statistic: str = "size") -> set[str]:
         """The scopes in which a statistic of a source is over 0."""
         if (stats := self.sources.get(source)) is None:
