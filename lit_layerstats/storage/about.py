@@ -28,6 +28,8 @@ class About:
     """"running", "finished" or "failed". A run that was killed stays "running"."""
     paths: dict[str, str] = field(default_factory=dict)
     """The parameter or module behind each scope that has just one."""
+    order: list[str] = field(default_factory=list)
+    """The scopes of the model's outputs, in the order in which they first ran. Empty if it isn't known."""
 
 
 def differing_settings(abouts: Sequence[About]) -> dict[str, list[Plain]]:
@@ -52,7 +54,7 @@ def decode_about(data: bytes, where: str) -> About | None:
     try:
         stored = json.loads(data)
         check_format(stored["format"], where)
-        return About(**{field.name: stored[field.name] for field in fields(About)})
+        return About(**{field.name: stored[field.name] for field in fields(About) if field.name in stored})
     except NewerFormatError:
         raise
     except (ValueError, KeyError, TypeError):
