@@ -1,9 +1,12 @@
 """A folder on any file system that fsspec reaches, with writes that a crash cannot leave half done."""
 
+import inspect
 import os
 import posixpath
-from contextlib import suppress
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
 from fsspec import AbstractFileSystem
@@ -12,30 +15,54 @@ from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
+from lit_layerstats.storage.credentials import hiding, secrets_in, without_credentials
+
+# A lock for each process, since a forked child may have its parent's in a locked state.
+_CLAIM_LOCKS: "dict[int, threading.RLock]" = {}
+
 
 @dataclass(frozen=True)
 class Folder:
     """Only calls that take a path literally are used: fsspec's others read a sweep's `lr=[1,2]` as a pattern."""
 
     url: str
-    """What to show and to store: absolute if it is local, else as the user gave it."""
-    fs: AbstractFileSystem
-    root: str
+    """What to show and to store: absolute if it is local, else as the user gave it but for its credentials."""
+    fs: AbstractFileSystem = field(repr=False)
+    root: str = field(repr=False)
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """What is taken out of the file system's errors."""
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "Folder":
         url = os.fspath(path)
-        fs, root = url_to_fs(url)
+        with hiding(secrets := secrets_in(url)):
+            fs, root = url_to_fs(url)
         while isinstance(fs, CachingFileSystem):  # A cache would go on serving a file that has been replaced.
             fs = fs.fs
-        return cls(root if isinstance(fs, LocalFileSystem) else url, fs, root)
+        if isinstance(fs, LocalFileSystem):
+            return cls(root, fs, root)
+        return cls(without_credentials(url), fs, root, secrets)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(split_chain(self.url)[1].rstrip("/"))
 
     def child(self, name: str) -> "Folder":
-        # In a chained URL, such as `zip://run::s3://bucket/runs.zip`, the path is in the first link that has one.
-        links = self.url.split("::")
-        index = next((i for i, link in enumerate(links) if "://" in link), len(links) - 1)
-        links[index] = posixpath.join(links[index], name)
-        return Folder("::".join(links), self.fs, self._path(name))
+        before, link, after = split_chain(self.url)
+        return replace(self, url=before + posixpath.join(link, name) + after, root=self._path(name))
+
+    def parent(self) -> "Folder":
+        before, link, after = split_chain(self.url)
+        url = before + posixpath.dirname(link.rstrip("/")) + after
+        return replace(self, url=url, root=posixpath.dirname(self.root.rstrip("/")))
+
+    def exists(self) -> bool:
+        with hiding(self.secrets):
+            return bool(self.fs.exists(self.root))
+
+    def is_file(self) -> bool:
+        with hiding(self.secrets):
+            return bool(self.fs.isfile(self.root))
 
     def entries(self) -> tuple[list[str], list[str]]:
         """The names of its files and of its folders, sorted. There are none where the folder doesn't exist."""
@@ -45,7 +72,8 @@ class Folder:
             return [], []
         self.fs.invalidate_cache(self.root)
         try:
-            listing = self.fs.ls(self.root, detail=True)
+            with hiding(self.secrets):
+                listing = self.fs.ls(self.root, detail=True)
         except FileNotFoundError:
             return [], []
         # Object stores list a folder's placeholder among its contents.
@@ -54,59 +82,110 @@ class Folder:
 
     @property
     def identity(self) -> str:
-        """The same for every spelling of one folder, links included."""
+        """The same for every spelling of one folder, links included. It has no credential."""
         if isinstance(self.fs, LocalFileSystem):
             return os.path.realpath(self.root)
-        return str(self.fs.unstrip_protocol(self.root.rstrip("/")))
+        # The path alone doesn't say which server has it.
+        host = self.fs.storage_options.get("host", "")
+        return f"{host} {self.fs.unstrip_protocol(self._public_root())}".strip()
 
     def read(self, name: str) -> bytes:
-        data: bytes = self.fs.cat_file(self._path(name))
+        with hiding(self.secrets):
+            data: bytes = self.fs.cat_file(self._path(name))
         return data
 
-    def open(self, name: str) -> BinaryIO:
-        stream: BinaryIO = self.fs.open(self._path(name), "rb")
-        return stream
+    @contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        with hiding(self.secrets), self.fs.open(self._path(name), "rb") as stream:
+            yield stream
 
     def write(self, name: str, data: bytes) -> None:
         """Create or replace a file. Readers see all of it or none of it."""
-        self.fs.makedirs(self.root, exist_ok=True)
-        if self.fs.async_impl or isinstance(self.fs, MemoryFileSystem):
-            # An object store shows an upload only once it is complete, and has no cheap rename.
-            self.fs.pipe_file(self._path(name), data)
-            return
-        temporary = f".{name}.{os.getpid()}.tmp"
-        try:
-            self.fs.pipe_file(self._path(temporary), data)
-            move = os.replace if isinstance(self.fs, LocalFileSystem) else self.fs.mv
-            move(self._path(temporary), self._path(name))
-        except BaseException:
-            self.discard(temporary)
-            raise
+        with hiding(self.secrets):
+            self.fs.makedirs(self.root, exist_ok=True)
+            if self._is_object_store:
+                self.fs.pipe_file(self._path(name), data)
+                return
+            temporary = f".{name}.{os.urandom(4).hex()}.tmp"
+            try:
+                self.fs.pipe_file(self._path(temporary), data)
+                move = os.replace if isinstance(self.fs, LocalFileSystem) else self.fs.mv
+                move(self._path(temporary), self._path(name))
+            except BaseException:
+                self.discard(temporary)
+                raise
 
     def claim(self, name: str, data: bytes) -> bool:
-        """Create a file unless it exists. Of several local processes that try at once, one succeeds."""
-        if isinstance(self.fs, LocalFileSystem):
+        """Create a file unless it exists. Of several that try at once, one succeeds.
+
+        That holds for threads anywhere, and for processes on a local disk or on a store with conditional writes.
+        """
+        with _CLAIM_LOCKS.setdefault(os.getpid(), threading.RLock()), hiding(self.secrets):
             self.fs.makedirs(self.root, exist_ok=True)
             try:
-                os.close(os.open(self._path(name), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+                if isinstance(self.fs, LocalFileSystem):
+                    os.close(os.open(self._path(name), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+                elif self.fs.exists(self._path(name)):
+                    return False
+                elif self._upload_if_absent(name, data):
+                    return True
             except FileExistsError:
                 return False
-        elif self.fs.exists(self._path(name)):
-            return False
-        try:
-            self.write(name, data)
-        except BaseException:
-            self.discard(name)
-            raise
+            try:
+                self.write(name, data)
+            except BaseException:
+                self.discard(name)
+                raise
         return True
 
     def discard(self, name: str) -> None:
         """Delete a file, if that can be done."""
-        with suppress(OSError):
+        with suppress(OSError), hiding(self.secrets):
             self.fs.rm_file(self._path(name))
+
+    @property
+    def _is_object_store(self) -> bool:
+        """Such a store shows an upload only once it is complete, and has no cheap rename."""
+        return bool(self.fs.async_impl or isinstance(self.fs, MemoryFileSystem))
+
+    def _upload_if_absent(self, name: str, data: bytes) -> bool:
+        """False where the store has no conditional write. It raises FileExistsError if another was first."""
+        if not self._is_object_store or "mode" not in inspect.signature(self.fs.pipe_file).parameters:
+            return False
+        try:
+            self.fs.pipe_file(self._path(name), data, mode="create")
+        except FileExistsError:
+            raise
+        except (OSError, NotImplementedError):
+            return False
+        return True
+
+    def _public_root(self) -> str:
+        """Some file systems leave the user and the query in the path."""
+        root = self.root.rstrip("/")
+        for secret in self.secrets:
+            if secret.endswith("@") or secret.startswith("?"):
+                root = root.replace(secret, "")
+        return root
 
     def _path(self, name: str) -> str:
         return posixpath.join(self.root, name)
+
+
+def split_chain(url: str) -> tuple[str, str, str]:
+    """The link that has the path, with what stands before and after it.
+
+    In a chained URL, such as `zip://run::s3://bucket/runs.zip`, that is the first link that has a path.
+    """
+    if "://" not in url:
+        return "", url, ""
+    links = url.split("::")
+    index = next(i for i, link in enumerate(links) if "://" in link)
+    return (
+        "".join(f"{link}::" for link in links[:index]),
+        links[index],
+        "".join(f"::{link}" for link in links[index + 1 :]),
+    )
 
 
 def _split(is_folder: dict[str, bool]) -> tuple[list[str], list[str]]:

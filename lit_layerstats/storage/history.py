@@ -10,6 +10,8 @@ from lit_layerstats.storage.history_format import DETAILS
 if TYPE_CHECKING:
     import pandas as pd
 
+    from lit_layerstats.storage.reader import Reader
+
 
 def load_history(
     path: str | os.PathLike[str],
@@ -18,27 +20,31 @@ def load_history(
     detail: str = "tensor",
     steps: tuple[int | None, int | None] | None = None,
     stats: str | Sequence[str] | None = None,
+    attempt: int | None = None,
 ) -> "pd.DataFrame":
     """Load what `LayerStatsMonitor` recorded, also while the run is going or after it crashed.
 
     Only what is asked for is read, so memory follows the selection.
 
     Args:
-        path: The history's folder or a folder above it; a local path or an fsspec URL.
+        path: The history's folder or a folder above it; a local path or an fsspec URL. `RUN@N` means `attempt=N`.
         sources: Such as `["grad"]`. None loads all.
         detail: The finest scopes to load: "global", "layer" or "tensor".
         steps: `(first, last)`, both included. None leaves that end open.
         stats: Such as `["rms"]`. None loads all.
+        attempt: The run as it stood when this attempt ended. The first fit is attempt 0, and each resume is the next.
+            None loads the latest.
 
     Returns:
         A row per step, source and scope, sorted by step. The columns are `step`, `source`, `scope`, `stack`, `layer`,
         `component` and one per statistic. What doesn't apply to a row, or wasn't measured, is missing (NaN or NA).
-        A damaged part is named in a warning and skipped.
+        A damaged part is named in a warning and skipped. `attrs` has the `attempt` that was loaded, the numbers of all
+        `attempts`, and under `abandoned` the first and last step that each earlier attempt has and this one lacks.
 
     Raises:
         FileNotFoundError: There is no history in or below `path`.
-        ValueError: There are several, which it lists; the history has no such source or statistic; or a later release
-            wrote it in a newer format.
+        ValueError: There are several, which it lists; the history has no such source, statistic or attempt; or a
+            later release wrote it in a newer format.
     """
     from lit_layerstats.storage.frames import statistics_frame
     from lit_layerstats.storage.reader import Reader, Selection
@@ -52,27 +58,41 @@ def load_history(
         details=DETAILS[: DETAILS.index(detail) + 1],
         statistics=_names("stats", stats),
     )
-    return statistics_frame(Reader(the_run(path, "load_history")), selection)
+    reader = Reader(the_run(path, "load_history", attempt))
+    frame = statistics_frame(reader, selection)
+    frame.attrs.update(_attempts(reader))
+    return frame
 
 
-def load_scalars(path: str | os.PathLike[str]) -> "pd.DataFrame":
-    """Load a row for each step of a run, sampled or not. `path` is as for `load_history`.
+def load_scalars(path: str | os.PathLike[str], *, attempt: int | None = None) -> "pd.DataFrame":
+    """Load a row for each step of a run, sampled or not. `path` and `attempt` are as for `load_history`.
 
     Returns:
         The columns `step`, `epoch`, `batch_idx`, `loss` (the mean over micro-batches and ranks), `lr` (the largest that
         the step used) and `loss_scale`, then one for each number that was logged, such as `val_loss`. What isn't known
-        for a step is missing. `attrs` has the run's `model`, `hyperparameters`, `versions`, `checks` and
-        `checks_that_ran`. A history of version 0.1 has no scalars, and gives no rows.
+        for a step is missing. `attrs` has the run's `model`, `hyperparameters`, `versions`, `checks`,
+        `checks_that_ran` and `findings`, and what `load_history` says of the attempts. A history of version 0.1 has no
+        scalars, and gives no rows.
     """
     from lit_layerstats.storage.frames import scalars_frame
     from lit_layerstats.storage.reader import Reader
     from lit_layerstats.storage.runs import the_run
 
-    reader = Reader(the_run(path, "load_scalars"))
+    reader = Reader(the_run(path, "load_scalars", attempt))
     frame, about = scalars_frame(reader), reader.about()
     for name in ("model", "hyperparameters", "versions", "checks", "checks_that_ran"):
         frame.attrs[name] = getattr(about, name)
+    frame.attrs.update(_attempts(reader), findings=reader.findings())
     return frame
+
+
+def _attempts(reader: "Reader") -> dict[str, Any]:
+    attempts = reader.attempts()
+    return {
+        "attempt": max(attempts) if reader.run.attempt is None else reader.run.attempt,
+        "attempts": attempts,
+        "abandoned": {steps.attempt: (steps.first_step, steps.last_step) for steps in reader.abandoned()},
+    }
 
 
 def check_steps(steps: Any) -> tuple[float, float]:

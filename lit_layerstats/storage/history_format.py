@@ -27,6 +27,9 @@ EVIDENCE_SOURCES = ("saturation", "spread", "units", "replicas")
 """These are in a history only where a finding cites them."""
 DETAILS = ("global", "layer", "tensor")
 
+LATER_RUN = re.compile(r"run-\d+")
+"""The folder of a new run whose `dirpath` was in use."""
+
 _MARKER = re.compile(r"attempt-(\d+)\.json")
 _PART = re.compile(r"(part|scalars|histograms)-(\d+)-(\d+)\.parquet")
 
@@ -80,7 +83,7 @@ def detail_of(scope: str, layer: int | None) -> str:
     return "tensor" if "/" in scope and not scope.startswith("module/") else "layer"
 
 
-def kept_findings_name(attempt: int) -> str:
+def findings_name(attempt: int) -> str:
     return f"findings-{attempt:04d}.jsonl"
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from lit_layerstats.storage.arrays import to_parquet
 from lit_layerstats.storage.folder import Folder
 from lit_layerstats.storage.history_format import Kind
+from lit_layerstats.storage.runs import StoredRun
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ def inherited_parts(parent: Parent, kind: Kind) -> Iterator[bytes]:
     """They are copies, so the child stays whole when its parent is deleted."""
     from lit_layerstats.storage.reader import Reader, Selection
 
-    reader = Reader(Folder.at(parent.path), attempt=parent.attempt)
+    reader = Reader(StoredRun(Folder.at(parent.path), parent.attempt))
     for part, table in reader.parts_and_tables(Selection(kind, (-math.inf, parent.end - 1))):
         if reader.spans[part.name][1] < min(part.end, parent.end):
             yield reader.folder.read(part.name)

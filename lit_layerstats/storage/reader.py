@@ -19,8 +19,8 @@ from lit_layerstats._warnings import warn
 from lit_layerstats.storage import history_format as files
 from lit_layerstats.storage.about import About, decode_about
 from lit_layerstats.storage.findings import Record, decode_findings
-from lit_layerstats.storage.folder import Folder
 from lit_layerstats.storage.history_format import Kind
+from lit_layerstats.storage.runs import StoredRun
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())
 # Every other column of a part is a float64.
@@ -45,6 +45,15 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Abandoned:
+    """Steps that an attempt took, and that a resume from an earlier checkpoint has left behind."""
+
+    attempt: int
+    first_step: int
+    last_step: int
+
+
+@dataclass(frozen=True)
 class Selection:
     """Which rows and columns to read. None stands for all."""
 
@@ -58,9 +67,11 @@ class Selection:
 class Reader:
     """Owns what it has learnt of one history's parts: the steps that each spans, and which ones are damaged."""
 
-    def __init__(self, folder: Folder, notify: Notify = warn, attempt: int | None = None) -> None:
-        """`attempt` is the one to read, with those that it continues. By default it is the latest."""
-        self.folder, self._notify, self._attempt = folder, notify, attempt
+    def __init__(self, run: StoredRun, notify: Notify = warn) -> None:
+        """It reads the run's attempt, with those that it continues."""
+        self.run = run
+        self.folder = run.folder
+        self._notify = notify
         self.spans: dict[str, Steps] = {}
         self._damaged: set[str] = set()
         self._told: set[str] = set()
@@ -89,16 +100,45 @@ class Reader:
     def parts(self, kind: Kind) -> list[Part]:
         names, _ = self.folder.entries()
         own = files.parts_by_attempt(names, kind)
-        return [Part(name, end) for attempt, end in reversed(self._lineage(names)) for name in own[attempt]]
+        return [
+            Part(name, end)
+            for attempt, end in reversed(self._lineage(names, self.run.attempt))
+            for name in own[attempt]
+        ]
+
+    def attempts(self) -> list[int]:
+        """The numbers of all of the history's attempts, whichever one is read."""
+        return list(files.parts_by_attempt(self.folder.entries()[0]))
+
+    def abandoned(self) -> list[Abandoned]:
+        """The steps of earlier attempts that the one being read doesn't have. `run.at(attempt)` opens them."""
+        names, _ = self.folder.entries()
+        ends = dict(self._lineage(names, self.run.attempt))
+        earlier = [attempt for attempt in files.parts_by_attempt(names) if attempt < max(ends, default=0)]
+        found = (self._own_steps(names, attempt, ends.get(attempt, -math.inf), math.inf) for attempt in earlier)
+        return [steps for steps in found if steps is not None]
+
+    def abandoned_by_resume(self, parent: int | None, first_step: int) -> list[Abandoned]:
+        """The steps that are read now, and that a resume of `parent` at `first_step` would leave behind."""
+        names, _ = self.folder.entries()
+        kept = {attempt: min(end, first_step) for attempt, end in self._lineage(names, parent)}
+        shown = reversed(self._lineage(names, self.run.attempt))
+        found = (self._own_steps(names, attempt, kept.get(attempt, -math.inf), end) for attempt, end in shown)
+        return [steps for steps in found if steps is not None]
 
     def findings(self) -> list[Record]:
         """By step."""
-        try:
-            records, damaged = decode_findings(self.folder.read(files.FINDINGS))
-        except FileNotFoundError:
+        names, _ = self.folder.entries()
+        latest = max(files.parts_by_attempt(names), default=0)
+        attempt = latest if self.run.attempt is None else self.run.attempt
+        name = files.findings_name(attempt)
+        if name not in names and attempt == latest:  # Earlier releases made an attempt's own file only at a resume.
+            name = files.FINDINGS
+        if name not in names:
             return []
+        records, damaged = decode_findings(self.folder.read(name))
         if damaged:
-            self._tell(f"skipped damaged lines of {self.folder.child(files.FINDINGS).url}: {str(damaged)[1:-1]}")
+            self._tell(f"skipped damaged lines of {self.folder.child(name).url}: {str(damaged)[1:-1]}")
         return sorted(records, key=lambda record: record["step"])
 
     def about(self) -> About:
@@ -107,31 +147,56 @@ class Reader:
     def abouts(self) -> Iterator[tuple[About, float]]:
         """That of each attempt that has one, the latest first, with the step at which the attempt was replaced."""
         names, _ = self.folder.entries()
-        for attempt, end in self._lineage(names):
+        for attempt, end in self._lineage(names, self.run.attempt):
             if (name := files.about_name(attempt)) in names:
                 if about := decode_about(self.folder.read(name), self.folder.url):
                     yield about, end
                 else:
                     self._tell(f"skipped {self.folder.child(name).url}, which is damaged")
 
-    def _lineage(self, names: Sequence[str]) -> list[tuple[int, float]]:
+    def _lineage(self, names: Sequence[str], last: int | None) -> list[tuple[int, float]]:
         """The attempt and those that it continues, the latest first, each with the step at which it was replaced."""
-        attempts, found = files.parts_by_attempt(names), []
-        attempt, end = self._attempt if self._attempt in attempts else max(attempts, default=None), math.inf
+        attempts = files.parts_by_attempt(names)
+        found = []
+        attempt = last if last in attempts else max(attempts, default=None)
+        end = math.inf
         while attempt is not None:
             found.append((attempt, end))
-            name = files.marker_name(attempt)
-            marker = files.decode_marker(self.folder.read(name), self.folder.url) if name in names else None
+            marker = self._marker(names, attempt)
             earlier = [other for other in attempts if other < attempt]
             if marker is not None:
                 end = min(end, marker.first_step)
             elif earlier:
-                where = self.folder.child(name).url
+                where = self.folder.child(files.marker_name(attempt)).url
                 self._tell(f"{where} is missing or damaged: that resume is taken to begin at its first sample")
                 tables = (self._read(Selection(statistics=()), Part(part)) for part in attempts[attempt])
                 end = min([end, *(pc.min(table["step"]).as_py() for table in tables if table)])
             attempt = marker.parent if marker and marker.parent in earlier else max(earlier, default=None)
         return found
+
+    def _marker(self, names: Sequence[str], attempt: int) -> files.Marker | None:
+        name = files.marker_name(attempt)
+        return files.decode_marker(self.folder.read(name), self.folder.url) if name in names else None
+
+    def _own_steps(self, names: Sequence[str], attempt: int, start: float, end: float) -> Abandoned | None:
+        """The steps that an attempt itself took from `start` to just before `end`, if there are any."""
+        if start >= end:
+            return None
+        spans = []
+        for kind in (Kind.STATISTICS, Kind.SCALARS):
+            own = files.parts_by_attempt(names, kind)[attempt]
+            # With no step selected, only a part's footer is read.
+            read_footer = partial(self._read, Selection(kind, (-math.inf, -1), statistics=()))
+            with ThreadPoolExecutor(_THREADS) as pool:
+                list(pool.map(read_footer, [Part(name) for name in own if name not in self.spans]))
+            spans += [self.spans[name] for name in own if name in self.spans]
+        spans = [span for span in spans if all(map(math.isfinite, span))]
+        if not spans:
+            return None
+        marker = self._marker(names, attempt)
+        first = max(start, marker.first_step if marker else 0, min(span[0] for span in spans))
+        last = min(end - 1, max(span[1] for span in spans))
+        return Abandoned(attempt, int(first), int(last)) if first <= last else None
 
     def _tell(self, message: str) -> None:
         if message not in self._told:

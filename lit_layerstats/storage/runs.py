@@ -3,18 +3,93 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from numbers import Integral
 
-from lit_layerstats._warnings import warn
 from lit_layerstats.storage import history_format as files
 from lit_layerstats.storage.folder import Folder
 
+_WITH_ATTEMPT = re.compile(r"(.+)@([0-9]+)/?", re.DOTALL)
+_USER_AND_PASSWORD = re.compile(r"://[^/@]*:[^/@]*$")
+# A folder that has further runs inside stands for all of them. Its own run then goes by the first free one of these.
+_NAMES_OF_THE_FIRST = ("run-1", "first-run")
 
-def find_runs(path: str | os.PathLike[str]) -> list[Folder]:
-    """Every history in or below `path`, at least one. Fits that sampled nothing count only where there is no other."""
-    top = Folder.at(path)
-    if not top.fs.exists(top.root):
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A history, as it stood when one of its attempts ended."""
+
+    folder: Folder
+    attempt: int | None = None
+    """None stands for the latest."""
+    alias: str | None = None
+    """What tells it from the other runs inside its folder, if there are any."""
+
+    @property
+    def url(self) -> str:
+        """The path that opens this run and no other, without credentials."""
+        return (self.folder.child(self.alias) if self.alias else self.folder).url + self._suffix
+
+    @property
+    def identity(self) -> str:
+        """The same for every spelling of the folder."""
+        return self.folder.identity + self._suffix
+
+    @property
+    def _suffix(self) -> str:
+        return "" if self.attempt is None else f"@{self.attempt}"
+
+    def at(self, attempt: int) -> "StoredRun":
+        """Raises ValueError if the history has no such attempt."""
+        attempts = list(files.parts_by_attempt(self.folder.entries()[0]))
+        if isinstance(attempt, bool) or not isinstance(attempt, Integral) or attempt not in attempts:
+            whole = replace(self, attempt=None).url
+            raise ValueError(f"{whole} has no attempt {attempt!r}; it has {', '.join(map(str, attempts))}")
+        return replace(self, attempt=int(attempt))
+
+
+def find_runs(path: str | os.PathLike[str]) -> list[StoredRun]:
+    """Every history in or below `path`, at least one. `RUN@N` is attempt N of the one history in or below RUN."""
+    top, attempt = _split_attempt(os.fspath(path))
+    runs = _runs_in(top)
+    return runs if attempt is None else [_only(runs, top, f"put @{attempt} after one of them").at(attempt)]
+
+
+def the_run(path: str | os.PathLike[str], asker: str, attempt: int | None = None) -> StoredRun:
+    """The one history in or below `path`. `asker` is what the user should pass a narrower path to."""
+    top, named = _split_attempt(os.fspath(path))
+    run = _only(_runs_in(top), top, f"pass one of them to {asker}")
+    if named is not None and attempt is not None and named != attempt:
+        raise ValueError(f"the path ends in @{named}, and attempt={attempt!r} names another: give only one of them")
+    attempt = named if attempt is None else attempt
+    return run if attempt is None else run.at(attempt)
+
+
+def _split_attempt(path: str) -> tuple[Folder, int | None]:
+    """A folder whose name really ends in `@N` is that folder."""
+    match = _WITH_ATTEMPT.fullmatch(path)
+    if match is None or _USER_AND_PASSWORD.search(match[1]):
+        return Folder.at(path), None
+    with suppress(FileNotFoundError):  # An archive is opened at once.
+        if (literal := Folder.at(path)).exists() and not literal.is_file():
+            return literal, None
+    return Folder.at(match[1]), int(match[2])
+
+
+def _only(runs: list[StoredRun], top: Folder, advice: str) -> StoredRun:
+    if len(runs) > 1:
+        listing = "".join(f"\n  {run.url}" for run in runs)
+        raise ValueError(f"{top.url} holds {len(runs)} runs; {advice}:{listing}")
+    return runs[0]
+
+
+def _runs_in(top: Folder) -> list[StoredRun]:
+    if not top.exists():
+        if top.name in _NAMES_OF_THE_FIRST and files.parts_by_attempt(top.parent().entries()[0]):
+            return [StoredRun(top.parent(), alias=top.name)]
         raise FileNotFoundError(f"{top.url} does not exist: give a history's folder, or a folder above it")
-    if top.fs.isfile(top.root):
+    if top.is_file():
         raise NotADirectoryError(f"{top.url} is a file: give a history's folder, or a folder above it")
     found = list(_walk(top, set()))
     if not found:
@@ -22,42 +97,35 @@ def find_runs(path: str | os.PathLike[str]) -> list[Folder]:
             f"there is no history in or below {top.url}. LayerStatsMonitor writes one to its `dirpath`, "
             "by default <the Trainer's log_dir>/layerstats/<id>"
         )
-    return [run for run, names in found if _has_content(run, names)] or [run for run, _ in found]
+    return [run for run, names in found if _has_trained(run.folder, names)] or [run for run, _ in found]
 
 
-def the_run(path: str | os.PathLike[str], asker: str) -> Folder:
-    """The one history in or below `path`. `asker` is what the user should pass a narrower path to."""
-    first, *others = runs = find_runs(path)
-    if others and first.identity != Folder.at(path).identity:
-        listing = "".join(f"\n  {run.url}" for run in runs)
-        raise ValueError(f"{os.fspath(path)} holds {len(runs)} runs; pass one of them to {asker}:{listing}")
-    if others:
-        listing = ", ".join(run.url for run in others)
-        warn(f"loaded the first run that was written to {first.url}. Other runs are inside that folder: {listing}")
-    return first
-
-
-def _walk(folder: Folder, seen: set[str]) -> Iterator[tuple[Folder, list[str]]]:
+def _walk(folder: Folder, seen: set[str]) -> Iterator[tuple[StoredRun, list[str]]]:
     if folder.identity in seen:
         return
     seen.add(folder.identity)
     names, children = folder.entries()
-    if files.parts_by_attempt(names):
-        yield folder, names
+    inside: list[tuple[StoredRun, list[str]]] = []
     for child in sorted(children, key=natural_order):
         if not child.startswith("."):
-            try:
-                yield from _walk(folder.child(child), seen)
-            except PermissionError:  # Someone else's folder on a shared disk.
-                continue
+            with suppress(PermissionError):  # Someone else's folder on a shared disk.
+                inside += _walk(folder.child(child), seen)
+    if files.parts_by_attempt(names):
+        free = (name for name in _NAMES_OF_THE_FIRST if inside and name not in children)
+        yield StoredRun(folder, alias=next(free, None)), names
+    yield from inside
 
 
-def _has_content(run: Folder, names: list[str]) -> bool:
+def _has_trained(run: Folder, names: list[str]) -> bool:
+    """A fit that left nothing but its marker counts only where there is no other, or as a rerun into a used folder."""
     attempts = files.parts_by_attempt(names)
     if any(attempts.values()) or any(files.parts_by_attempt(names, files.Kind.SCALARS).values()):
         return True
     for attempt in attempts:  # A later format's parts may have other names: that history is refused, not empty.
-        files.decode_marker(run.read(files.marker_name(attempt)), run.url)
+        if files.marker_name(attempt) in names:
+            files.decode_marker(run.read(files.marker_name(attempt)), run.url)
+    if files.about_name(0) in names or files.LATER_RUN.fullmatch(run.name):
+        return True
     return files.FINDINGS in names and bool(run.read(files.FINDINGS))
 
 

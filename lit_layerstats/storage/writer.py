@@ -182,11 +182,11 @@ class HistoryWriter:
             if files.marker_name(latest) in names:  # Raises if a later release has written here.
                 files.decode_marker(folder.read(files.marker_name(latest)), folder.url)
             # The latest attempt's findings are set aside whole: a later resume may continue that attempt after all.
-            if files.kept_findings_name(latest) not in names:
+            if files.findings_name(latest) not in names:
                 current = folder.read(files.FINDINGS) if files.FINDINGS in names else b""
-                folder.write(files.kept_findings_name(latest), current)
+                folder.write(files.findings_name(latest), current)
             with suppress(FileNotFoundError):
-                earlier, _ = decode_findings(folder.read(files.kept_findings_name(parent)))
+                earlier, _ = decode_findings(folder.read(files.findings_name(parent)))
                 inherited = [record for record in earlier if record["step"] < first_step]
 
         folder.write(files.FINDINGS, encode_findings(inherited))

@@ -6,6 +6,7 @@ from lit_layerstats.health.finding import Finding
 from lit_layerstats.layout.types import Scope
 from lit_layerstats.snapshot import Snapshot, SourceStats
 from lit_layerstats.storage.reader import Reader
+from lit_layerstats.storage.runs import StoredRun
 from lit_layerstats.storage.writer import HistoryWriter
 
 SCOPES = (
@@ -49,4 +50,4 @@ def curve(history):
 
 
 def read_findings(folder):
-    return Reader(folder).findings()
+    return Reader(StoredRun(folder)).findings()

@@ -128,8 +128,11 @@ def test_a_fresh_fit_in_a_used_folder_keeps_both_runs_apart(tmp_path):
     first.flush()
 
     assert curve(load_history(tmp_path / "run-2")) == {0: 2}
-    with pytest.warns(LayerStatsWarning, match=r"first run.*run-2.*run-3"):
-        assert curve(load_history(tmp_path)) == {0: 1}
+    with pytest.raises(ValueError, match="holds 3 runs") as error:
+        load_history(tmp_path)
+    listed = str(error.value).split("\n  ")[1:]
+    assert listed == [str(tmp_path / f"run-{number}") for number in (1, 2, 3)]
+    assert [curve(load_history(path)) for path in listed] == [{0: 1}, {0: 2}, {0: 3}]
 
 
 def test_a_relative_path_outlasts_a_change_of_directory(tmp_path, monkeypatch):
