@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -37,20 +38,36 @@ class CellResult:
         return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
 
 
-def find_cells(top: Path) -> list[CellResult]:
+def find_cells(*tops: Path) -> list[CellResult]:
     """With those that are missing from a task's grid of k by seeds. A folder of checkpoints leads to its results."""
-    top, cells = top.resolve(), {}
-    for folder, children, _ in os.walk(top):
-        children[:] = sorted(child for child in children if not child.startswith("."))
-        if match := _NOVEL.fullmatch(Path(folder).as_posix()):
-            children.clear()
-            output, task_folder = _output_of(Path(folder)), Path(match[1])
-            is_inside = top in task_folder.parents and output == Path(folder)
-            task = task_folder.relative_to(top).as_posix() if is_inside else task_folder.name
-            cell = _read(CellResult(task, match[2], int(match[3]), match[4]), output)
-            if output not in cells or output == Path(folder):
-                cells[output] = cell
-    return _with_gaps(list(cells.values()))
+    cells: dict[Path, CellResult] = {}
+    for top in map(Path.resolve, tops):
+        for folder, children, _ in os.walk(top):
+            children[:] = sorted(child for child in children if not child.startswith("."))
+            if match := _NOVEL.fullmatch(Path(folder).as_posix()):
+                children.clear()
+                output, task_folder = _output_of(Path(folder)), Path(match[1])
+                is_inside = top in task_folder.parents and output == Path(folder)
+                task = task_folder.relative_to(top).as_posix() if is_inside else task_folder.name
+                if output not in cells or output == Path(folder):
+                    cells[output] = _read(CellResult(task, match[2], int(match[3]), match[4]), output)
+    return _with_gaps(_told_apart(cells))
+
+
+def _told_apart(cells: dict[Path, CellResult]) -> list[CellResult]:
+    """Where two folders have results of one task, all their tasks are named by path, so that baselines stay paired."""
+    task_folders = {output: output.parents[3] for output in cells}
+    roots_by_task = defaultdict(set)
+    for output, cell in cells.items():
+        if cell.record:
+            roots_by_task[cell.task].add(task_folders[output].parent)
+    clashing = {root for roots in roots_by_task.values() if len(roots) > 1 for root in roots}
+    named = dict(cells)
+    for output, folder in task_folders.items():
+        if folder.parent in clashing:
+            task = folder.relative_to(os.path.commonpath(list(clashing))).as_posix()
+            named[output] = replace(cells[output], task=task)
+    return list(named.values())
 
 
 def _output_of(folder: Path) -> Path:
@@ -75,7 +92,8 @@ def _read(cell: CellResult, folder: Path) -> CellResult:
 
 
 def _with_gaps(cells: list[CellResult]) -> list[CellResult]:
-    known = {cell.name: cell for cell in cells}
+    # Checkpoints that no longer lead to their results look like a missing cell, and must not hide those results.
+    known = {cell.name: cell for cell in sorted(cells, key=lambda cell: bool(cell.record))}
     for task in {cell.task for cell in cells}:
         own = [cell for cell in cells if cell.task == task]
         ks = {cell.k for cell in own}

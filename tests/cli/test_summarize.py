@@ -5,7 +5,9 @@ import pandas as pd
 import pytest
 import scipy.stats
 
+from lit_layerstats.report.cells import find_cells
 from lit_layerstats.report.intervals import estimate
+from lit_layerstats.report.sweep import summarize_sweep
 
 
 def write(task, k, seed, name="results.json", **record):
@@ -62,3 +64,22 @@ def test_a_name_that_looks_like_a_formula_stays_text_in_the_csv(command):
     write("t", 1, 0, **{"=1+1": -3})
     command("summarize", "outputs", "--csv", "table.csv")
     assert pd.read_csv("table.csv").set_index("metric")["mean"]["'=1+1"] == -3
+
+
+def test_two_sweeps_with_one_task_name_stay_apart_each_with_its_own_baseline():
+    for sweep, loss in (("a", 1), ("b", 5)):
+        for seed in (0, 1):
+            write("t", 1, seed, loss=loss + seed)
+            write("t-scratch", 1, seed, loss=3 * loss + seed)
+        Path("outputs").rename(sweep)
+    groups = {group.task: group for group in summarize_sweep(find_cells(Path("a"), Path("b"), Path("a")))}
+    assert list(groups) == ["a/t", "a/t-scratch", "b/t", "b/t-scratch"]
+    found = [(groups[task].scores["loss"].mean, groups[task].gains["loss"].mean) for task in ("a/t", "b/t")]
+    assert found == [(1.5, -2), (5.5, -10)]
+
+
+def test_checkpoints_that_were_moved_hide_no_results():
+    write("t", 1, 0, "cell.json", output="/where/it/was")
+    Path("outputs").rename("checkpoints")
+    write("t", 1, 0, loss=2)
+    assert [(cell.task, cell.score("loss")) for cell in find_cells(Path("outputs"), Path("checkpoints"))] == [("t", 2)]
