@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 
 from lit_layerstats.storage.history_format import FORMAT, NewerFormatError, check_format
+from lit_layerstats.storage.redaction import LEFT_OUT, Plain, redact
 
-Plain = str | int | float | bool | None
+SEED_NAMES = ("seed", "torch.seed")
+"""Torch's seed is among the hyperparameters, under the second name if the user has another value under the first."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,16 @@ def differing_settings(abouts: Sequence[About]) -> dict[str, list[Plain]]:
     ]
     known = [table for table, about in zip(tables, abouts, strict=True) if about.state is not None]
     names = dict.fromkeys(name for table in known for name in table)
-    # A package that only one process happened to import says nothing about the runs.
-    names = {name: None for name in names if not name.endswith(" version") or all(name in table for table in known)}
-    return {n: [table.get(n) for table in tables] for n in names if len({table.get(n) for table in known}) > 1}
+    differing = {}
+    for name in names:
+        # A package that only one process happened to import says nothing about the runs, nor does a seed that an
+        # earlier release didn't store.
+        if (name.endswith(" version") or name in SEED_NAMES) and not all(name in table for table in known):
+            continue
+        # What was left out may be equal to anything that was kept.
+        if len({table.get(name) for table in known} - {LEFT_OUT}) > 1:
+            differing[name] = [table.get(name) for table in tables]
+    return differing
 
 
 def encode_about(about: About) -> bytes:
@@ -50,11 +59,12 @@ def encode_about(about: About) -> bytes:
 
 
 def decode_about(data: bytes, where: str) -> About | None:
-    """None if the file is damaged."""
+    """None if the file is damaged. Earlier releases stored secrets, so the hyperparameters are redacted again."""
     try:
         stored = json.loads(data)
         check_format(stored["format"], where)
-        return About(**{field.name: stored[field.name] for field in fields(About) if field.name in stored})
+        about = About(**{field.name: stored[field.name] for field in fields(About) if field.name in stored})
+        return replace(about, hyperparameters=redact(dict(about.hyperparameters)))
     except NewerFormatError:
         raise
     except (ValueError, KeyError, TypeError):

@@ -3,27 +3,30 @@
 import argparse
 import dataclasses
 import enum
+import inspect
 import math
 import os
 import platform
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from numbers import Integral, Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lit_layerstats.engine.sinks.base import Run
 from lit_layerstats.layout import Layout
-from lit_layerstats.storage.about import About, Plain
+from lit_layerstats.storage.about import SEED_NAMES, About
+from lit_layerstats.storage.redaction import LEFT_OUT, Plain, redact
 
 _PACKAGES = ("lit_layerstats", "torch", "lightning", "pytorch_lightning", "transformers", "accelerate", "deepspeed")
-_SECRET = re.compile(r"(token|password|secret|(api|access|private)_?key)s?$", re.IGNORECASE)
 # Hyperparameters may hold a vocabulary, or a whole data set.
 _MOST_ENTRIES, _MOST_INSIDE, _MOST_CHARACTERS, _DEEPEST = 1000, 200, 200, 6
 _MOST_GROUPS = 8
+# A flag of OmegaConf, which the parts of a config inherit.
+_IS_COPY = "lit_layerstats_without_resolvers"
 
 
 def describe(run: Run) -> About:
@@ -37,8 +40,14 @@ def describe(run: Run) -> About:
     )
     with run.guard("reading the hyperparameters"):
         about = dataclasses.replace(about, model=type(loop.bare_model()).__name__, parallelism=loop.parallelism())
-        given = {**loop.hyperparameters(), **_of_optimizers(loop.optimizers())}
-        about.hyperparameters.update(islice(_flattened(given, ()), _MOST_ENTRIES))
+        hparams = getattr(loop.bare_model(), "hparams", None)
+        groups = [loop.hyperparameters(), hparams, _of_optimizers(loop.optimizers())]
+        entries = chain.from_iterable(_flattened(group, ()) for group in groups if _is_group(group))
+        settings = dict(islice(entries, _MOST_ENTRIES))
+        seed = torch.initial_seed()
+        seed_name = next((name for name in SEED_NAMES if settings.get(name, seed) == seed), SEED_NAMES[-1])
+        settings[seed_name] = seed
+        about.hyperparameters.update(redact(settings))
     return about
 
 
@@ -59,24 +68,50 @@ def _of_optimizers(optimizers: Sequence[Any]) -> dict[str, Any]:
     return {"optim": found if len(found) > 1 else found.get("optimizer", {})}
 
 
+def _is_group(value: Any) -> bool:
+    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type) and hasattr(value, "__dict__")
+    return is_dataclass or isinstance(value, Mapping | argparse.Namespace)
+
+
 def _flattened(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Plain]]:
-    if isinstance(value, argparse.Namespace) or (dataclasses.is_dataclass(value) and hasattr(value, "__dict__")):
-        value = type(value) if isinstance(value, type) else vars(value)
-    if isinstance(value, Mapping) and len(path) < _DEEPEST and (not path or len(value) <= _MOST_INSIDE):
-        for key in value:
-            try:
-                inner = value[key]
-            except Exception:  # noqa: BLE001  A config's missing or unresolvable entry raises an error of its own library.
-                continue
-            yield from _flattened(inner, (*path, str(key)))
-    elif isinstance(value, Sequence) and any(map(_SECRET.search, path)):
-        yield ".".join(path), "(left out)"
-    else:
-        yield ".".join(path), _plain(value)
+    if _is_group(value) and len(path) < _DEEPEST:
+        group = _without_resolvers(value) if isinstance(value, Mapping) else vars(value)
+        if not path or len(group) <= _MOST_INSIDE:
+            for key in group:
+                try:
+                    entries = list(_flattened(group[key], (*path, str(key))))
+                except Exception:  # noqa: BLE001  A config's missing entry raises an error of its own library.
+                    entries = [(".".join((*path, str(key))), LEFT_OUT)]
+                yield from entries
+            return
+    yield ".".join(path), _plain(value)
+
+
+def _without_resolvers(value: Any) -> Any:
+    """A copy of an OmegaConf config in which each call of a resolver, such as `${oc.env:X}`, is a missing value.
+
+    So is then whatever refers to one, and no resolver runs. Any other value is returned as it is.
+    """
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is None or not omegaconf.OmegaConf.is_config(value) or value._get_flag(_IS_COPY):
+        return value
+
+    def cleared(content: Any) -> Any:
+        if isinstance(content, dict):
+            return {key: cleared(item) for key, item in content.items()}
+        if isinstance(content, list):
+            return [cleared(item) for item in content]
+        calls_resolver = isinstance(content, str) and ":" in content.partition("${")[2]
+        return omegaconf.MISSING if calls_resolver else content
+
+    content = cleared(omegaconf.OmegaConf.to_container(value, resolve=False))
+    # An interpolation may refer to any part of the config that this one is in.
+    parent = _without_resolvers(value._get_parent())
+    return omegaconf.OmegaConf.create(content, parent, flags={"allow_objects": True, _IS_COPY: True})
 
 
 def _plain(value: Any, depth: int = 0) -> Plain:
-    """An object is called by its class, since its text may be long, or hold an address that differs in each run."""
+    """An object is called by its class, since its text may hold anything."""
     if isinstance(value, Tensor) and value.numel() == 1 and value.is_cpu:
         value = value.item()
     if value is None or isinstance(value, bool):
@@ -85,7 +120,7 @@ def _plain(value: Any, depth: int = 0) -> Plain:
         return int(value) if isinstance(value, Integral) else float(value) if math.isfinite(value) else str(value)
     if isinstance(value, str | os.PathLike | enum.Enum) or type(value).__name__ in ("dtype", "device", "bool"):
         return str(value)[:_MOST_CHARACTERS]
-    if isinstance(value, Sequence) and depth < _DEEPEST:
-        items = (str(_plain(item, depth + 1)) for item in islice(value, _MOST_CHARACTERS // 4**depth))
-        return f"[{', '.join(items)}]"[:_MOST_CHARACTERS]
-    return str(getattr(value, "__name__", type(value).__name__))
+    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray | memoryview) and depth < _DEEPEST:
+        items = islice(_without_resolvers(value), _MOST_CHARACTERS // 4**depth)
+        return f"[{', '.join(str(_plain(item, depth + 1)) for item in items)}]"[:_MOST_CHARACTERS]
+    return value.__name__ if inspect.isclass(value) or inspect.isroutine(value) else type(value).__name__

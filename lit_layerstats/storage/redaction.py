@@ -1,0 +1,203 @@
+"""Which hyperparameters a history may hold: those that are plainly harmless, by their whole name and their value.
+
+The same rules apply when a history is written and when it is read, so applying them twice changes nothing.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lit_layerstats.storage import setting_words as vocabulary
+
+Plain = str | int | float | bool | None
+
+LEFT_OUT = "(left out)"
+# It stands for the rest of a name that may itself be a secret, as the key of a dict may.
+_HIDDEN_NAME = "*"
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,24})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?")
+# No space, colon, `@` or `=`, and one slash at most: so no sentence, URL, address, flag or absolute path.
+_JOINED_WORDS = re.compile(r"[A-Za-z0-9][\w.+-]*(/[\w.+-]+)?", re.ASCII)
+_LONGEST_TEXT, _LONGEST_WORD, _MOST_UNKNOWN_WORDS = 64, 14, 3
+_SHORTEST_SECRET = 4
+
+
+def redact(settings: Mapping[str, Plain]) -> dict[str, Plain]:
+    """The settings by their dotted names, with `LEFT_OUT` for each value that isn't plainly harmless."""
+    secrets = _Secrets.around(settings)
+    kept: dict[str, Plain] = {}
+    for dotted, value in settings.items():
+        name = _Name.of(dotted)
+        is_harmless = _is_harmless(value, name, secrets)
+        shown = _shown_part(name, secrets, has_value=is_harmless)
+        if shown == name.parts:
+            kept[dotted] = value if is_harmless else LEFT_OUT
+        else:
+            kept[".".join([*shown, _HIDDEN_NAME])] = LEFT_OUT
+    return kept
+
+
+@dataclass(frozen=True)
+class _Name:
+    parts: list[str]
+    words: list[str]
+    """Of all parts, in lower case and without numbers."""
+    last_words: list[str]
+    """The same of the last part."""
+
+    @classmethod
+    def of(cls, dotted: str) -> "_Name":
+        parts = dotted.split(".")
+        return cls(parts, _words(dotted), _words(parts[-1]))
+
+    @property
+    def is_quantity(self) -> bool:
+        words = self.last_words
+        if not words:
+            return False
+        is_token_id = "token" in words[1:-1] and words[-1] in ("id", "ids", "index")
+        counts_tokens = "tokens" in words and len(words) > 1 and set(words) - {"tokens"} <= vocabulary.KNOWN
+        return words[-1] in vocabulary.QUANTITIES or words[0] in vocabulary.COUNTING or is_token_id or counts_tokens
+
+    @property
+    def is_choice(self) -> bool:
+        subjects = [word for word in self.words if word not in vocabulary.QUALIFIERS]
+        # `config._name_or_path` is how transformers names a model.
+        return bool(subjects) and (subjects[-1] in vocabulary.CHOICES or self.parts[-1] == "_name_or_path")
+
+    @property
+    def is_private(self) -> bool:
+        if _has_private_word(self.words):
+            return True
+        return not vocabulary.AMBIGUOUS.isdisjoint(self.words) and not (self.is_quantity or self.is_choice)
+
+
+@dataclass(frozen=True)
+class _Secrets:
+    """Values that may have been copied to a harmless name: the environment's, and those under private names."""
+
+    texts: frozenset[str]
+    numbers: frozenset[str]
+
+    @classmethod
+    def around(cls, settings: Mapping[str, Plain]) -> "_Secrets":
+        private = [(name, str(value)) for name, value in settings.items() if _has_private_word(_words(name))]
+        found = [(name, text) for name, text in [*os.environ.items(), *private] if len(text) >= _SHORTEST_SECRET]
+        # Launchers put settings such as the precision and the number of steps into the environment.
+        return cls(
+            texts=frozenset(text for _, text in found if not _is_known_text(text)),
+            numbers=frozenset(text for name, text in found if text.isdigit() and not _is_a_count(_Name.of(name))),
+        )
+
+
+def _is_a_count(name: _Name) -> bool:
+    return name.is_quantity and not name.is_private
+
+
+def _is_harmless(value: Plain, name: _Name, secrets: _Secrets) -> bool:
+    if value is None or isinstance(value, bool):
+        return True
+    if name.is_private:
+        return False
+    if isinstance(value, int | float):
+        return _is_harmless_number(value, name, secrets)
+    if not isinstance(value, str):
+        return False
+    if not value.startswith("["):
+        return _is_harmless_text(value, name, secrets)
+    items = [item for item in re.split(r"[\[\]]|, ?", value) if item]
+    return not _may_be_bytes(items, name) and all(_is_harmless_text(item, name, secrets) for item in items)
+
+
+def _is_harmless_number(number: float, name: _Name, secrets: _Secrets) -> bool:
+    """A whole number of four digits or more may be a PIN or an account's."""
+    if abs(number) < 1000 or number % 1 or name.last_words[-1:] == ["seed"]:
+        return True
+    is_round = number % 500 == 0 or number % 128 == 0
+    return is_round or (name.is_quantity and str(int(number)) not in secrets.numbers)
+
+
+def _may_be_bytes(items: list[str], name: _Name) -> bool:
+    """Earlier releases stored `bytes` as a list of their codes."""
+    if name.is_quantity or len(items) < _SHORTEST_SECRET or not all(re.fullmatch("[0-9]{1,3}", item) for item in items):
+        return False
+    return any(code > 32 and code % 8 and code % 10 for code in map(int, items))
+
+
+def _is_harmless_text(text: str, name: _Name, secrets: _Secrets) -> bool:
+    if _NUMBER.fullmatch(text):
+        return _is_harmless_number(float(text), name, secrets)
+    if text in ("", "-inf") or _is_known_text(text):
+        return True
+    # Words of the user's own are kept only as the name of a model, an activation or the like.
+    if not (name.is_choice and vocabulary.KNOWN.issuperset(name.words) and _reads_as_words(text)):
+        return False
+    words = _words(text)
+    if _has_private_word(words) or not vocabulary.AMBIGUOUS.isdisjoint(words):
+        return False
+    return not any(secret in text for secret in secrets.texts)
+
+
+def _is_known_text(text: str) -> bool:
+    """Whether it has only the words of the field, as `bf16-mixed` has, but for two letters and two digits."""
+    if len(text) > _LONGEST_TEXT or not _JOINED_WORDS.fullmatch(text.replace("cuda:", "cuda")):
+        return False
+    words = _words(text)
+    if vocabulary.KNOWN.isdisjoint(words) and len(text) >= _SHORTEST_SECRET:
+        return False
+    letters = "".join(word for word in words if word not in vocabulary.KNOWN)
+    return len(letters) <= 2 and len(re.findall("[0-9]", text)) <= 2
+
+
+def _reads_as_words(text: str) -> bool:
+    """Whether a person may have made it up as a name, which a generated key never looks like."""
+    if len(text) > _LONGEST_TEXT or not _JOINED_WORDS.fullmatch(text.lstrip("_")):
+        return False
+    unknown = [word for word in _words(text) if not _is_listed(word)]
+    numbers = re.findall("[0-9]+", text)
+    after_numbers = re.findall("[0-9]([A-Za-z][a-z]+|[A-Z]{2,})", text)
+    return (
+        len(unknown) <= _MOST_UNKNOWN_WORDS
+        and all(len(word) <= _LONGEST_WORD for word in unknown)
+        and len("".join(numbers)) <= 6
+        and all(len(number) <= 3 for number in numbers)
+        and all(_is_listed(word.lower()) for word in after_numbers)
+    )
+
+
+def _shown_part(name: _Name, secrets: _Secrets, *, has_value: bool) -> list[str]:
+    """The parts before the first that may be a secret. Only the outermost is sure to be an argument's name."""
+    for depth, part in enumerate(name.parts):
+        words = _words(part)
+        unknown = [word for word in words if not _is_listed(word)]
+        if not _reads_as_words(part):
+            return name.parts[:depth]
+        if len("".join(unknown)) <= 2:
+            continue
+        is_like_a_password = len(unknown) == len(words) and any(map(str.isdigit, part)) and len(part) > 5
+        if not part.isidentifier() or is_like_a_password or part in secrets.texts:
+            return name.parts[:depth]
+        if depth and (not has_value or _Name.of(".".join(name.parts[: depth + 1])).is_private):
+            return name.parts[:depth]
+    return name.parts
+
+
+def _words(text: str) -> list[str]:
+    """`myAPIKey2` is `my`, `api` and `key`."""
+    words = []
+    for letters in re.findall("[A-Za-z]+", text):
+        # The capitals of `ReLU` and `ResNet` begin no words.
+        words += [letters] if _is_listed(letters.lower()) else _WORD.findall(letters)
+    return [word.lower() for word in words]
+
+
+def _is_listed(word: str) -> bool:
+    lists = (vocabulary.KNOWN, vocabulary.PRIVATE, vocabulary.PRIVATE_PARTS, vocabulary.AMBIGUOUS)
+    return any(word in words for words in lists)
+
+
+def _has_private_word(words: list[str]) -> bool:
+    joined = "".join(words)
+    return not vocabulary.PRIVATE.isdisjoint(words) or any(part in joined for part in vocabulary.PRIVATE_PARTS)
