@@ -34,7 +34,7 @@ SIGNATURES = {
     "watch": "model, optimizer=None, *, scaler=None, log=None, **options",
     "load_history": "path, *, sources=None, detail='tensor', steps=None, stats=None",
     "load_scalars": "path",
-    "compare_runs": "a, b, *, rtol=0.001",
+    "compare_runs": "a, b, *, rtol=0.001, overlap=False",
     "make_report": "*runs, steps=None",
     "analyze_batch": "batch, *, pad_token_id=None, eos_token_id=None, ignore_index=None, vocab_size=None, "
     "tokenizer=None, objective=None, position_start=0, context_labels=False, keys=None",

@@ -18,7 +18,7 @@ def report(runs: tuple[str, ...], output: Path, steps: str) -> None:
     """Write one HTML file of findings and charts.
 
     A RUN is a history's folder or URL, a folder above one or more, or a sweep's folder. It may still be going. The
-    first run is the baseline with which the others are compared.
+    first run is the baseline with which the others are compared. RUN@N is the run as its attempt N left it.
     """
     from lit_layerstats.report import make_report
 

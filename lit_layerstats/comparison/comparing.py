@@ -3,24 +3,24 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, fields
-from typing import Any
+from dataclasses import asdict, dataclass, fields
 
 import numpy as np
 import pandas as pd
 
-from lit_layerstats.comparison import gaps
-from lit_layerstats.comparison.order import earliest, phase_of
-from lit_layerstats.comparison.pairs import Floats, Ints, Pairing, Pairs
-from lit_layerstats.comparison.result import Comparison, Difference, some_of
+from lit_layerstats.comparison import absences, gaps
+from lit_layerstats.comparison.extent import Extent, Ints
+from lit_layerstats.comparison.order import ForwardOrder, paths_of, phase_of
+from lit_layerstats.comparison.pairs import Flags, Pairing, Pairs
+from lit_layerstats.comparison.result import LENGTH, Comparison, Difference, some_of
 from lit_layerstats.storage.about import About, differing_settings
-from lit_layerstats.storage.frames import read_scalars
-from lit_layerstats.storage.reader import ALL_STEPS, Reader, Steps
-from lit_layerstats.storage.series import Catalog, sampled_steps
+from lit_layerstats.storage.reader import Reader
+from lit_layerstats.storage.series import Catalog
 
 _NOISE = "tensors whose gradient is rounding noise in both runs"
 _POOLS = "scopes that hold more in one run than in the other"
 _ESTIMATES = "estimates that may rest on other elements in the one run than in the other"
+_STATES = {"failed": "ended in an exception", "running": "is still going, or was killed"}
 
 
 def step_shift(a: About, b: About) -> int:
@@ -29,120 +29,204 @@ def step_shift(a: About, b: About) -> int:
 
 
 def compare(
-    a: Reader, b: Reader, rtol: float, span: Steps = ALL_STEPS, also: Callable[[Pairs, Catalog], None] | None = None
+    a: Reader, b: Reader, rtol: float, *, overlap: bool = False, also: Callable[[Pairs, Catalog], None] | None = None
 ) -> Comparison:
     """`also` is shown all that the runs have in common, so that it needn't be read a second time."""
-    abouts = a.about(), b.about()
-    shift = step_shift(*abouts)
-    ends = [
-        _last_step(run) - own if about.state == "failed" else math.inf
-        for run, about, own in zip((a, b), abouts, (0, shift), strict=True)
-    ]
-    is_cut, span = min(ends) <= span[1] and min(ends) < math.inf, (span[0], min(span[1], min(ends) - 1))
-    spans = span, (span[0] + shift, span[1] + shift)
-    steps = sampled_steps(a, spans[0]), sampled_steps(b, spans[1]) - shift
-    ways = {about.parallelism for about in abouts} - {None}
-    walk, pairing = _Walk(rtol, are_sharded_alike=len(ways) < 2), Pairing(a, b, shift)
-    for pairs in pairing.pairs(np.intersect1d(*steps)):
-        walk.add(pairs, pairing.catalog)
+    shift = step_shift(a.about(), b.about())
+    runs = Extent(a, 0), Extent(b, shift)
+    cut = min((run.last_step + 1 for run in runs if run.has_failed), default=math.inf)
+    samples = [run.samples[run.samples < cut] for run in runs]
+    pairing = Pairing(runs)
+    walk = _Walk(pairing, rtol)
+    for pairs in pairing.pairs(np.intersect1d(*samples)):
+        walk.add(pairs)
         if also is not None:
             also(pairs, pairing.catalog)
 
-    firsts, losses, scalars = [walk.first], 0, (read_scalars(a, spans[0]), read_scalars(b, spans[1]))
-    for name in {"loss", "lr"} & scalars[0].keys() & scalars[1].keys():
-        (steps_a, values_a), (steps_b, values_b) = scalars[0][name], scalars[1][name]
-        shared, in_a, in_b = np.intersect1d(steps_a, steps_b - shift, True, True)
-        firsts.append(_first_of_scalar(name, shared, values_a[in_a], values_b[in_b], rtol))
-        losses = len(shared) if name == "loss" else losses
-    if not walk.steps and not losses:
-        raise ValueError(_no_overlap((a, b), steps))
+    first_loss, losses = _first_of_scalar("loss", runs, cut, rtol)
+    first_rate, _ = _first_of_scalar("lr", runs, cut, rtol)
+    ending = None if overlap else _earlier_end(runs)
+    has_no_step = any(run.last_step < (runs[0].about.first_step or 0) for run in runs)
+    if not walk.steps and not losses and not (ending and has_no_step):
+        raise ValueError(_no_overlap(runs))
 
-    found = sorted(filter(None, firsts), key=lambda each: (each.step, phase_of(each.source)))
-    notes = [*_unmatched(steps, pairing), *(f"{why} ({some_of(list(names))})" for why, names in walk.skipped.items())]
-    notes += [f"the steps from {min(ends):.0f} on, where an exception ended a run"] if is_cut else []
-    notes += [] if losses else ["the losses, which aren't in both histories"]
-    notes += [f"B's step numbers, which are {shift:+} from A's because its loop counts so"] if shift else []
-    agreed = [step for step in walk.steps if found and step < found[0].step]
-    differing = {name: (values[0], values[1]) for name, values in differing_settings(abouts).items()}
-    counts = len(walk.steps), losses, max(agreed, default=None)
-    return Comparison(next(iter(found), None), walk.table(), tuple(found), rtol, *counts, tuple(notes), differing)
+    found = sorted(filter(None, [walk.first, first_loss, first_rate]), key=lambda own: (own.step, phase_of(own.source)))
+    found += [ending] if ending else []
+    notes = [*_unmatched(samples, pairing), *(f"{why} ({some_of(list(names))})" for why, names in walk.skipped.items())]
+    if cut < math.inf:
+        notes.append(f"the steps from {cut} on, where an exception ended a run")
+    if not losses:
+        notes.append("the losses, which aren't in both histories")
+    if shift:
+        notes.append(f"B's step numbers, which are {shift:+} from A's because its loop counts so")
+    stacks = {each.stack for each in pairing.catalog.series if each.layer is not None}
+    if walk.first and len(stacks) > 1 and not any(run.about.order for run in runs):
+        notes.append("the order in which the stacks of layers ran, which neither history has: they count as registered")
+    differing = differing_settings([run.about for run in runs])
+    return Comparison(
+        first=next(iter(found), None),
+        table=walk.table(),
+        firsts=tuple(found),
+        rtol=rtol,
+        samples=len(walk.steps),
+        losses=losses,
+        last_agreement=max((step for step in walk.steps if found and step < found[0].step), default=None),
+        left_out=tuple(notes),
+        hyperparameters={name: (values[0], values[1]) for name, values in differing.items()},
+        unfinished={
+            letter: _STATES[run.about.state]
+            for letter, run in zip("AB", runs, strict=True)
+            if run.about.state is not None and run.about.state in _STATES
+        },
+    )
 
 
-def _last_step(run: Reader) -> float:
-    steps = [sampled_steps(run), *(own for own, _ in read_scalars(run).values())]
-    return max((float(own[-1]) for own in steps if len(own)), default=math.inf)
+@dataclass(frozen=True)
+class _Gaps:
+    """Rows that were compared, in the order of steps."""
+
+    steps: Ints
+    series: Ints
+    is_apart: Flags
+    difference: Callable[[int], Difference]
+    """Describes a row."""
 
 
 class _Walk:
     """Owns the first difference of the statistics, each series' latest gap, and what had to be skipped."""
 
-    def __init__(self, rtol: float, *, are_sharded_alike: bool) -> None:
-        self._rtol, self._are_sharded_alike = rtol, are_sharded_alike
+    def __init__(self, pairing: Pairing, rtol: float) -> None:
+        self._pairing = pairing
+        self._rtol = rtol
+        self._abouts = [run.about for run in pairing.runs]
+        self._paths = paths_of(self._abouts)
+        self._are_sharded_alike = len({about.parallelism for about in self._abouts} - {None}) < 2
+        self._latest: dict[int, Difference] = {}
         self.first: Difference | None = None
         self.steps: list[int] = []
         self.skipped: dict[str, dict[str, None]] = defaultdict(dict)
-        self._latest: dict[int, Difference] = {}
 
-    def add(self, pairs: Pairs, catalog: Catalog) -> None:
-        series, is_kept = catalog.series, np.ones(len(pairs.steps), np.bool_)
+    def add(self, pairs: Pairs) -> None:
+        compared = [self._of_both(pairs)]
+        compared += [self._of_one(pairs, side) for side in (0, 1) if len(pairs.alone[side].steps)]
+        self.steps += np.unique(np.concatenate([own.steps for own in compared])).tolist()
+        self.first = self.first or self._first_of(compared)
+        for own in compared:
+            places, from_the_end = np.unique(own.series[::-1], return_index=True)
+            for place, row in zip(places.tolist(), (len(own.series) - 1 - from_the_end).tolist(), strict=True):
+                if place not in self._latest or self._latest[place].step < own.steps[row]:
+                    self._latest[place] = own.difference(row)
+
+    def table(self) -> pd.DataFrame:
+        leading = ["scope", "path", "gap"]
+        columns = [*leading, *(field.name for field in fields(Difference) if field.name not in leading)]
+        frame = pd.DataFrame([asdict(each) for each in self._latest.values()], columns=columns)
+        return frame.sort_values("gap", ascending=False, kind="stable").drop_duplicates("scope", ignore_index=True)
+
+    def _of_both(self, pairs: Pairs) -> _Gaps:
+        series = self._pairing.catalog.series
+        is_kept = np.ones(len(pairs.steps), np.bool_)
         for why, is_skipped in (
             (_NOISE, gaps.is_noise(pairs, series, self._rtol)),
             (_POOLS, gaps.holds_other_tensors(pairs, series)),
             (_ESTIMATES, gaps.is_estimate(pairs, series, are_sharded_alike=self._are_sharded_alike)),
         ):
             is_kept &= ~is_skipped
-            for place in np.unique(pairs.series[is_skipped]).tolist():
-                self.skipped[why][series[place].source if why is _ESTIMATES else series[place].scope] = None
+            self._skip(why, pairs.series[is_skipped])
         largest, chosen, names = gaps.largest_gaps(pairs, series, self._rtol)
+        rows = np.flatnonzero(is_kept)
+
+        def difference(index: int) -> Difference:
+            row = rows[index]
+            name = names[chosen[row]]
+            a, b, gap = map(float, (pairs.a[name][row], pairs.b[name][row], largest[row]))
+            return self._difference(pairs.steps[row], pairs.series[row], name, a, b, gap)
+
+        return _Gaps(pairs.steps[rows], pairs.series[rows], largest[rows] > self._rtol, difference)
+
+    def _of_one(self, pairs: Pairs, side: int) -> _Gaps:
+        """The values that only `side` has, though the other run sampled their source too."""
+        is_kept = ~absences.unsampled(pairs, side, self._pairing)
+        if is_kept.any():
+            for why, is_excused in absences.excuses(pairs, side, self._pairing):
+                self._skip(why, pairs.alone[side].series[is_kept & is_excused])
+                is_kept &= ~is_excused
+        rows = pairs.alone[side].take(is_kept)
 
         def difference(row: int) -> Difference:
-            own, name = series[pairs.series[row]], names[chosen[row]]
-            numbers = map(float, (pairs.a[name][row], pairs.b[name][row], largest[row]))
-            return Difference(int(pairs.steps[row]), own.source, own.scope, name, *numbers)
+            measured = [name for name, values in rows.values.items() if not np.isnan(values[row])]
+            name = min(measured, key=lambda name: (name != "rms", name == "size"))
+            value = float(rows.values[name][row])
+            a, b = (None, value) if side else (value, None)
+            return self._difference(rows.steps[row], rows.series[row], name, a, b, math.inf)
 
-        rows = np.flatnonzero(is_kept)
-        self.steps += np.unique(pairs.steps[rows]).tolist()
-        if self.first is None and len(apart := rows[largest[rows] > self._rtol]):
-            at_first = {int(pairs.series[row]): row for row in apart[pairs.steps[apart] == pairs.steps[apart[0]]]}
-            by_place = {place: float(largest[row]) for place, row in at_first.items()}
-            self.first = difference(at_first[earliest(by_place, series, catalog.depths())])
-        places, last = np.unique(pairs.series[rows[::-1]], return_index=True)
-        self._latest.update(zip(places.tolist(), map(difference, rows[::-1][last].tolist()), strict=True))
+        return _Gaps(rows.steps, rows.series, np.ones(len(rows.steps), np.bool_), difference)
 
-    def table(self) -> pd.DataFrame:
-        columns = ["scope", "gap", *(field.name for field in fields(Difference) if field.name not in ("scope", "gap"))]
-        frame = pd.DataFrame([asdict(each) for each in self._latest.values()], columns=columns)
-        return frame.sort_values("gap", ascending=False, kind="stable").drop_duplicates("scope", ignore_index=True)
+    def _first_of(self, compared: list[_Gaps]) -> Difference | None:
+        steps = np.concatenate([own.steps[own.is_apart] for own in compared])
+        if not len(steps):
+            return None
+        found = {
+            int(own.series[row]): own.difference(row)
+            for own in compared
+            for row in np.flatnonzero(own.is_apart & (own.steps == steps.min())).tolist()
+        }
+        alone = {place for place, each in found.items() if each.a is None or each.b is None}
+        order = ForwardOrder(self._pairing.catalog, self._abouts)
+        return found[order.earliest({place: each.gap for place, each in found.items()}, alone)]
+
+    def _difference(self, step: int, place: int, name: str, a: float | None, b: float | None, gap: float) -> Difference:
+        own = self._pairing.catalog.series[place]
+        return Difference(int(step), own.source, own.scope, name, a, b, gap, self._paths.get(own.scope))
+
+    def _skip(self, why: str, places: Ints) -> None:
+        for place in np.unique(places).tolist():
+            own = self._pairing.catalog.series[place]
+            self.skipped[why][own.source if why is _ESTIMATES else own.scope] = None
 
 
-def _first_of_scalar(name: str, steps: Ints, a: Floats, b: Floats, rtol: float) -> Difference | None:
+def _first_of_scalar(name: str, runs: tuple[Extent, Extent], cut: float, rtol: float) -> tuple[Difference | None, int]:
+    """Its first difference before the step `cut`, and at how many steps it was compared."""
+    if any(name not in run.scalars for run in runs):
+        return None, 0
+    (steps_a, values_a), (steps_b, values_b) = (run.scalars[name] for run in runs)
+    steps, in_a, in_b = np.intersect1d(steps_a[steps_a < cut], steps_b, True, True)
+    a, b = values_a[in_a], values_b[in_b]
     # A loss that passes through 0 is judged beside its usual size.
     usual = np.median(np.nan_to_num(abs(a))) if name == "loss" and (a < 0).any() else 0.0
     apart = gaps.relative_gap(a, b, np.fmax(np.fmax(abs(a), abs(b)), usual))
     apart[np.isfinite(a) != np.isfinite(b)] = np.inf
     if not len(rows := np.flatnonzero(apart > rtol)):
+        return None, len(steps)
+    row = rows[0]
+    return Difference(int(steps[row]), name, "model", name, float(a[row]), float(b[row]), float(apart[row])), len(steps)
+
+
+def _earlier_end(runs: tuple[Extent, Extent]) -> Difference | None:
+    shorter, longer = sorted(runs, key=lambda run: run.last_step)
+    if longer.last_step < shorter.first_step_not_taken:
         return None
-    return Difference(int(steps[rows[0]]), name, "model", name, *(float(x[rows[0]]) for x in (a, b, apart)))
+    a, b = (run.last_step for run in runs)
+    return Difference(int(shorter.first_step_not_taken), LENGTH, "model", "last_step", a, b, math.inf)
 
 
-def _unmatched(steps: tuple[Ints, Ints], pairing: Pairing) -> Iterator[str]:
+def _unmatched(samples: list[Ints], pairing: Pairing) -> Iterator[str]:
     series = pairing.catalog.series
     for side, letter in enumerate("AB"):
-        if len(own := np.setdiff1d(steps[side], steps[1 - side])):
+        if len(own := np.setdiff1d(samples[side], samples[1 - side])):
             which = f"step {own[0]}" if len(own) == 1 else f"{len(own):,} steps from {own[0]} to {own[-1]}"
             yield f"the statistics of {which}, which only {letter} sampled"
         others = {series[place].source for place in pairing.seen[1 - side]}
-        alone = [series[place] for place in sorted(pairing.seen[side] - pairing.seen[1 - side])]
-        if sources := list(dict.fromkeys(each.source for each in alone if each.source not in others)):
-            yield f"sources that only {letter} has ({some_of(sources)})"
-        if scopes := list(dict.fromkeys(each.scope for each in alone if each.source in others)):
-            yield f"scopes for which only {letter} has some source ({some_of(scopes)})"
+        sources = dict.fromkeys(series[place].source for place in sorted(pairing.seen[side]))
+        if alone := [source for source in sources if source not in others]:
+            yield f"sources that only {letter} has ({some_of(alone)})"
 
 
-def _no_overlap(runs: tuple[Reader, Reader], steps: Any) -> str:
+def _no_overlap(runs: tuple[Extent, Extent]) -> str:
     spans = [
-        f"{run.folder.url} sampled " + (f"{len(own):,} steps from {own[0]} to {own[-1]}" if len(own) else "no step")
-        for run, own in zip(runs, steps, strict=True)
+        f"{run.reader.run.url} sampled "
+        + (f"{len(own):,} steps from {own[0]} to {own[-1]}" if len(own := run.samples) else "no step")
+        for run in runs
     ]
     return (
         f"the runs have no number in common: {spans[0]}, and {spans[1]}. Give runs that cover the same steps of the "

@@ -1,13 +1,12 @@
 """How far apart two runs' statistics are, without the rounding noise that another order of sums brings."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lit_layerstats.comparison.pairs import Floats, Ints, Pairs
+from lit_layerstats.comparison.extent import Ints
+from lit_layerstats.comparison.pairs import Flags, Floats, Pairs
 from lit_layerstats.storage.history_format import HISTOGRAM_STATISTICS
 from lit_layerstats.storage.series import OUTPUT_SOURCES, Series
 
-Flags = NDArray[np.bool_]
 # Rounding moves these far more than it moves the tensor, or they say no more than another statistic does.
 _EXACT_ONLY = {"std", "absmax", "norm_l1", "norm_l2", "kurtosis", "zero_frac", *HISTOGRAM_STATISTICS}
 # These lie within a few units of 0, where a relative gap means nothing.

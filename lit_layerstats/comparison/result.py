@@ -8,7 +8,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 RTOL = 1e-3
+LENGTH = "length"
+"""The source of the difference that one run ends before the other."""
 _MOST_NAMED = 5
+_NOUNS = {"grad": "a gradient", "act_grad": "a gradient", "update": "an update", "act": "an output"}
 
 
 @dataclass(frozen=True)
@@ -17,16 +20,28 @@ class Difference:
 
     step: int
     source: str
-    """One of the monitor's, or "loss" or "lr"."""
+    """One of the monitor's, or "loss" or "lr". It is "length" at the first step that only one run took, and `a` and `b`
+    are then their last steps."""
     scope: str
     statistic: str
-    a: float
-    b: float
+    a: float | None
+    b: float | None
+    """None for a run that has no such value. The gap is then infinite."""
     gap: float
+    path: str | None = None
+    """The module or parameter behind the scope, if there is just one."""
 
     def __str__(self) -> str:
+        if self.source == LENGTH and self.a is not None and self.b is not None:
+            shorter, longer = "AB" if self.a < self.b else "BA"
+            return f"at step {self.step}: {shorter} ends before it, and {longer} goes on to step {max(self.a, self.b)}"
+        series = f"`{self.source}` of {_with_path(self.scope, self.path)}"
+        if self.a is None or self.b is None:
+            having, lacking = "AB" if self.b is None else "BA"
+            noun = _NOUNS.get(self.source, "a value")
+            return f"at step {self.step}, in {series}: it has {noun} in {having} and none in {lacking}"
         what = {"loss": "the loss", "lr": "the learning rate"}.get(self.source)
-        where = f"in {what}: it" if what else f"in `{self.source}` of {self.scope}: its {self.statistic}"
+        where = f"in {what}: it" if what else f"in {series}: its {self.statistic}"
         digits = next((n for n in range(4, 17) if f"{self.a:.{n}g}" != f"{self.b:.{n}g}"), 17)
         return f"at step {self.step}, {where} is {self.a:.{digits}g} against {self.b:.{digits}g}"
 
@@ -39,9 +54,9 @@ class Comparison:
     """Where the runs first part, in the order in which a step computes things. None if they agree throughout."""
     table: "pd.DataFrame"
     """A row for each scope, the furthest apart first, with the fields of a `Difference`. Each is the scope's largest
-    gap at the last step at which both runs have it."""
+    gap at the last step at which it was compared."""
     firsts: tuple[Difference, ...]
-    """The first difference of the statistics, of the loss and of the learning rate, for those that have one."""
+    """The first difference of the statistics, the loss, the learning rate and the length, for those that have one."""
     rtol: float
     samples: int
     """How many sampled steps were compared."""
@@ -51,6 +66,8 @@ class Comparison:
     left_out: tuple[str, ...]
     hyperparameters: dict[str, tuple[Any, Any]]
     """Those that differ, and the versions that do."""
+    unfinished: dict[str, str]
+    """What became of "A" and of "B", for each that didn't finish."""
 
     def __str__(self) -> str:
         extent = f"{_count(self.samples, 'sampled step')} and {_count(self.losses, 'loss')}"
@@ -62,9 +79,15 @@ class Comparison:
                 lines.append(f"Their statistics agreed within {self.rtol:g} up to step {self.last_agreement}.")
             lines += [f"They also differ {other}." for other in self.firsts if other != self.first]
             if len(apart := self.table[self.table["gap"] > self.rtol].head(3)):
-                named = (f"{row.scope} ({row.source} {row.statistic}, {row.gap:.2g})" for row in apart.itertuples())
-                lines.append(f"Furthest apart at the end, by relative gap: {', '.join(named)}.")
+                named = (
+                    f"{_with_path(row.scope, row.path)} in {row.source} {row.statistic}, {row.gap:.2g}"
+                    for row in apart.itertuples()
+                )
+                lines.append(f"Furthest apart at the end, by relative gap: {'; '.join(named)}.")
             lines.append(f"Compared: {extent}.")
+            if self.first.source == LENGTH:
+                lines.append("To compare only the steps that both have, use `compare --overlap` or `overlap=True`.")
+        lines += [f"{letter} {fate}." for letter, fate in self.unfinished.items()]
         if self.hyperparameters:
             named = (f"{name} ({a} against {b})" for name, (a, b) in self.hyperparameters.items())
             lines.append(f"Set differently: {some_of(list(named))}.")
@@ -85,6 +108,11 @@ class Comparison:
 def some_of(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _with_path(scope: str, path: object) -> str:
+    """A table has NaN for no path."""
+    return f"{scope} ({path})" if path and isinstance(path, str) else scope
 
 
 def _count(number: int, noun: str) -> str:

@@ -12,7 +12,7 @@ def make_report(*runs: str | os.PathLike[str], steps: tuple[int | None, int | No
 
     Args:
         runs: Histories' folders or URLs, folders above them, or a sweep's folders. The first run is the baseline with
-            which the others are compared. A run may still be going.
+            which the others are compared. A run may still be going. `RUN@N` is the run as attempt N left it.
         steps: `(first, last)`, inclusive, to chart only those. None leaves an end open.
 
     Raises:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from lit_layerstats.comparison.comparing import compare, step_shift
+from lit_layerstats.comparison.order import ForwardOrder
 from lit_layerstats.comparison.pairs import Pairs
-from lit_layerstats.comparison.result import RTOL
+from lit_layerstats.comparison.result import LENGTH, RTOL
 from lit_layerstats.report.evidence import evidence_of
 from lit_layerstats.report.grids import Grids, columns_of, survey
 from lit_layerstats.report.histograms import encode_histograms
@@ -40,7 +41,8 @@ class Frame:
 class ChartedRun:
     """Owns what was in a run's history when it was first looked at. Samples that come later are left out."""
 
-    def __init__(self, reader: Reader, findings: list[Record], frame: Frame) -> None:
+    def __init__(self, name: str, reader: Reader, findings: list[Record], frame: Frame) -> None:
+        self._name = name
         self._reader, self._findings, self._frame = reader, findings, frame
         self._about, self._survey = reader.about(), survey(reader, frame.span)
         self._scalars = read_scalars(reader, frame.span)
@@ -72,7 +74,10 @@ class ChartedRun:
         }
 
     def over(self, baseline: "ChartedRun") -> dict[str, Any]:
-        """The comparison's verdict, and this run's numbers divided by the baseline's at the steps that both have."""
+        """The comparison's verdict, and this run's numbers divided by the baseline's at the steps that both have.
+
+        The verdict is of the whole runs, whichever steps are charted.
+        """
         frame, shift = self._frame, step_shift(baseline._about, self._about)
         shared, room = baseline._survey.shared_with(self._survey, shift), int((1 - _FOR_SCALARS) * frame.room)
         grids = Grids(shared, room, self._marked, is_capped=frame.is_capped)
@@ -84,13 +89,22 @@ class ChartedRun:
             grids.add(catalog.series, pairs.series, pairs.steps, values)
 
         try:
-            comparison = compare(baseline._reader, self._reader, RTOL, frame.span, divide)
+            comparison = compare(baseline._reader, self._reader, RTOL, also=divide)
         except ValueError as error:
-            return {"lines": [f"They can't be compared: {error}."], "first": None, "ratios": None}
-        first = comparison.first
+            reason = str(error)
+            for run in sorted((baseline, self), key=lambda run: -len(run._reader.run.url)):
+                reason = reason.replace(run._reader.run.url, run._name)
+            return {"lines": [f"They can't be compared: {reason}."], "first": None, "ratios": None}
+        lines, first = str(comparison).splitlines(), comparison.first
+        if first is not None and not frame.span[0] <= first.step <= frame.span[1]:
+            lines[0] += " That step is outside the charted ones."
+            first = None
+        if first is not None and first.source == LENGTH:
+            first = None
         return {
-            "lines": str(comparison).splitlines(),
+            "lines": lines,
             "first": first and {name: getattr(first, name) for name in ("step", "source", "scope", "statistic")},
+            "isAbsence": first is not None and None in (first.a, first.b),
             "ratios": {
                 "grids": list(grids.encode()),
                 "scalars": self._encoded_scalars(ratios_of(baseline._scalars, self._scalars, shift)),
@@ -111,7 +125,8 @@ class ChartedRun:
 
     def _scopes(self) -> list[tuple[str, str | None, str | None]]:
         """Each scope with its component and its path, from the input to the output."""
-        depths, series = self._survey.catalog.depths(), self._survey.catalog.series
+        depths = ForwardOrder(self._survey.catalog, [self._about]).depths()
+        series = self._survey.catalog.series
         components = {
             each.scope: each.component for each in sorted(series, key=lambda s: depths.get(s.part, len(depths)))
         }

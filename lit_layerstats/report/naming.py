@@ -1,31 +1,49 @@
-"""Finds the runs and sweep cells that paths stand for, and gives the runs names that tell them apart."""
+"""Finds the runs and sweep cells that paths stand for, and gives the runs names that tell them apart.
+
+A report is passed around, so a name has no more of its path than it needs.
+"""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lit_layerstats.report.cells import CellResult, find_cells
 from lit_layerstats.storage.about import About, differing_settings
-from lit_layerstats.storage.folder import Folder
-from lit_layerstats.storage.runs import find_runs
+from lit_layerstats.storage.runs import StoredRun, find_runs
 
 _MOST_SETTINGS, _LONGEST_SETTING = 3, 40
+_NUMBERED = re.compile(r"version_\d+|run-\d+")
 
 
-def gather(paths: Sequence[str]) -> tuple[dict[str, Folder], list[CellResult]]:
-    """The runs by name, in the order of `paths`, and the cells by task and k."""
-    runs: dict[str, Folder] = {}
-    cells: dict[str, CellResult] = {}
+@dataclass(frozen=True)
+class NamedRun:
+    run: StoredRun
+    name: str
+    relative_path: str | None
+    """Its folder from the working one, if the user named it by such a path."""
+
+    def name_of(self, attempt: int) -> str:
+        return f"{self.name.removesuffix(_suffix(self.run))}@{attempt}"
+
+
+def gather(paths: Sequence[str]) -> tuple[list[NamedRun], list[CellResult]]:
+    """The runs in the order of `paths`, and the cells by task and k."""
+    found: dict[str, tuple[StoredRun, str | None]] = {}
     for path in paths:
-        found = find_cells(Path(path)) if os.path.isdir(path) else []
-        cells |= {cell.name: cell for cell in found}
         try:
-            runs |= {run.identity: run for run in find_runs(path)}
+            runs = find_runs(path)
         except FileNotFoundError:
-            if not found:
+            if not (os.path.isdir(path) and find_cells(Path(path))):
                 raise
-    ordered = sorted(cells.values(), key=lambda cell: (cell.task, cell.k))
-    return dict(zip(_short_names([run.url for run in runs.values()]), runs.values(), strict=True)), ordered
+            continue
+        is_relative = not (os.path.isabs(path) or "://" in path or path.startswith("~"))
+        for run in runs:
+            found[run.identity] = run, os.path.relpath(_url_of_folder(run)) if is_relative else None
+    names = _short_names([run for run, _ in found.values()])
+    named = [NamedRun(run, name, path) for (run, path), name in zip(found.values(), names, strict=True)]
+    return named, find_cells(*(Path(path) for path in paths if os.path.isdir(path)))
 
 
 def descriptions(abouts: Sequence[About]) -> list[str]:
@@ -44,12 +62,44 @@ def _is_disputed(name: str, abouts: Sequence[About]) -> bool:
     return len({about.hyperparameters[name] for about in abouts if name in about.hyperparameters}) > 1
 
 
-def _short_names(urls: list[str]) -> list[str]:
-    """Without the folders that all share, and without the history's own id where the rest tells them apart."""
+def _short_names(runs: list[StoredRun]) -> list[str]:
+    """Without the history's own id, where the rest tells them apart."""
+    urls = [_url_of_folder(run) for run in runs]
+    names: list[str] = []
     for candidates in ([url.rpartition("/layerstats/")[0] or url for url in urls], urls):
-        paths = [name.split("/") for name in candidates]
-        shared = len(os.path.commonprefix([path[:-1] for path in paths])) if urls[1:] else -2  # noqa: RUF071  Of lists.
-        names = ["/".join(path[shared:]) for path in paths]
-        if len(set(names)) == len(names):
-            return names
-    return urls
+        for paths in _shortenings([_folders(url) for url in candidates]):
+            names = ["/".join(path) + _suffix(run) for path, run in zip(paths, runs, strict=True)]
+            if len(set(names)) == len(names):
+                return names
+    return [f"{number}: {name}" for number, name in enumerate(names, start=1)]
+
+
+def _shortenings(paths: list[list[str]]) -> Iterator[list[list[str]]]:
+    """What follows the folders that all share, or else more and more of their last folders."""
+    shared = len(os.path.commonprefix([path[:-1] for path in paths]))  # noqa: RUF071  Of lists.
+    if len(paths) > 1 and shared:
+        yield [path[shared:] for path in paths]
+        return
+    fewest = 2 if any(_NUMBERED.fullmatch(path[-1]) for path in paths) else 1
+    for count in range(fewest, max([fewest, *map(len, paths)]) + 1):
+        yield [path[-count:] for path in paths]
+
+
+def _folders(url: str) -> list[str]:
+    """Those of a path or a URL, without the host and with `~` for the user's home."""
+    if "://" in url:
+        host, *folders = url.partition("://")[2].partition("::")[0].split("/")
+        return list(filter(None, folders)) or [host]
+    path = Path(url)
+    home = Path(os.path.expanduser("~"))
+    if home.name and path.is_relative_to(home):
+        return ["~", *path.relative_to(home).parts]
+    return list(path.parts[1:] or path.parts)
+
+
+def _url_of_folder(run: StoredRun) -> str:
+    return replace(run, attempt=None).url
+
+
+def _suffix(run: StoredRun) -> str:
+    return "" if run.attempt is None else f"@{run.attempt}"

@@ -9,6 +9,12 @@ from lit_layerstats.storage.findings import Record
 _STATES = {"running": "The run is still going, or was killed.", "failed": "The run ended in an exception."}
 
 
+def findings_in_words(findings: list[Record]) -> str:
+    first = findings[0]
+    count = f"{len(findings)} findings, first " if len(findings) > 1 else ""
+    return f"{count}{first['name']} in {first['scope']} at step {first['step']}"
+
+
 def verdict_of(
     abouts: Sequence[tuple[About, float]], findings: list[Record], nonfinite: int | None, has_samples: bool
 ) -> dict[str, Any]:
@@ -16,8 +22,7 @@ def verdict_of(
     about = abouts[0][0] if abouts else About()
     details = [_STATES[about.state]] if about.state in _STATES else []
     if findings:
-        first, count = findings[0], f"{len(findings)} findings, first " * (len(findings) > 1)
-        tone, headline = "bad", f"{count}{first['name']} in {first['scope']} at step {first['step']}"
+        tone, headline = "bad", findings_in_words(findings)
     elif about.checks == {}:
         tone, headline = "unknown", "No verdict: checks were off"
     elif about.checks is None:

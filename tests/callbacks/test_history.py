@@ -64,7 +64,7 @@ def test_a_resume_from_elsewhere_inherits_the_steps_before_its_checkpoint_and_le
     before, parent = files_of("a"), load_history("a", steps=(0, 7))
     fit(16, start="step=8.ckpt", **{place: "b"})
     assert files_of("a") == before
-    comparison = compare_runs("a", "b", rtol=0)
+    comparison = compare_runs("a", "b", rtol=0, overlap=True)
     assert (comparison.first, comparison.losses) == (None, 16)
     shutil.rmtree("a")
     pd.testing.assert_frame_equal(load_history("b", steps=(0, 7)), parent)

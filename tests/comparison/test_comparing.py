@@ -7,7 +7,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from lit_layerstats import compare_runs, watch
+from lit_layerstats import compare_runs, make_report, watch
 from lit_layerstats.cli.main import main
 from tests.models import Net, adamw, loader, loss_of
 from tests.storage.samples import write
@@ -70,12 +70,13 @@ def test_the_tolerance_decides():
         compare_runs(a, b, rtol=-1)
 
 
-def test_runs_are_compared_where_they_overlap_and_the_rest_is_named():
-    comparison = compare_runs(run("a", steps=20, every_n_train_steps=4), run("b", sources=["weight", "grad"]))
+def test_with_overlap_runs_are_compared_at_the_steps_that_both_have_and_the_rest_is_named():
+    comparison = compare_runs(
+        run("a", steps=20, every_n_train_steps=4), run("b", sources=["weight", "grad"]), overlap=True
+    )
     assert (comparison.first, comparison.samples, comparison.losses) == (None, 3, 12)
     assert "2 steps from 15 to 19, which only A sampled" in str(comparison)
     assert "sources that only A has (update, act)" in str(comparison)
-    assert "only B has some source (layer_3" in str(compare_runs("a", run("c", depth=4)))
 
 
 def test_a_change_between_two_samples_is_dated_by_the_loss():
@@ -101,12 +102,52 @@ def test_the_commands_status_tells_agreement_from_a_difference_and_from_an_error
         assert (result.exit_code, words in result.stderr, len(result.stderr.splitlines())) == (2, True, 1)
 
 
-def test_the_step_that_an_exception_cut_short_is_left_out():
+def test_a_run_that_crashed_differs_and_the_step_that_was_cut_short_is_left_out():
     def fail(net, _):
         net.head.register_forward_hook(lambda *_: 1 / 0)
 
     with pytest.raises(ZeroDivisionError):
         run("b", fail)
     comparison = compare_runs(run("a"), "b")
+    assert (comparison.first.step, comparison.first.source) == (CHANGED, "length")
+    assert "B ended in an exception" in str(comparison)
+    comparison = compare_runs("a", "b", overlap=True)
     assert (comparison.first, comparison.samples) == (None, CHANGED)
     assert f"the steps from {CHANGED} on, where an exception ended a run" in comparison.left_out
+
+
+def test_a_run_that_crashed_in_its_first_step_differs():
+    with pytest.raises(ZeroDivisionError), watch(Net(), dirpath="b", verbose=False):
+        raise ZeroDivisionError
+    first = compare_runs(run("a", steps=2), "b").first
+    assert (first.step, first.source) == (0, "length")
+
+
+@pytest.mark.parametrize(("steps", "interval"), [(1, 1), (9, 4)])
+def test_a_run_that_ends_earlier_differs_unless_only_the_overlap_is_asked_for(steps, interval):
+    run("long", steps=10, every_n_train_steps=interval)
+    run("short", steps=steps, every_n_train_steps=interval)
+    first = compare_runs("long", "short").first
+    assert (first.step, first.source, first.a, first.b) == (steps, "length", 9, steps - 1)
+    result = CliRunner().invoke(main, ["compare", "short", "long"])
+    assert result.exit_code == 1
+    assert result.stdout.startswith(f"The runs part at step {steps}: A ends before it, and B goes on to step 9.")
+    assert CliRunner().invoke(main, ["compare", "short", "long", "--overlap"]).exit_code == 0
+
+
+def test_a_change_comes_before_an_earlier_end():
+    comparison = compare_runs(run("a"), run("b", scale_a_gradient, steps=8))
+    assert (comparison.first.step, comparison.firsts[-1].step) == (CHANGED, 8)
+
+
+def test_a_history_of_samples_alone_ends_earlier_only_if_it_lacks_a_sample_that_was_due():
+    write("tens", [9, 19, 29])
+    write("fives", range(4, 35, 5))
+    write("longer", range(4, 40, 5))
+    assert compare_runs("tens", "fives").first is None
+    assert compare_runs("tens", "longer").first.step == 39
+
+
+def test_a_report_of_later_steps_names_the_true_first_difference():
+    page = make_report(run("a"), run("b", scale_a_gradient), steps=(8, 11)).html
+    assert f"The runs part at step {CHANGED}, in `grad` of layer_1/mlp/mlp.up (layers.1.mlp.up.weight)" in page

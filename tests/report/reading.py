@@ -1,5 +1,7 @@
 """Gets numbers out of a page as its reader would."""
 
+import json
+
 import pandas as pd
 
 _PIXELS = """(figure, down) => {
@@ -14,6 +16,11 @@ KEEP_LABELS = """{
     draw.call(this, text, ...rest);
   };
 }"""
+
+
+def contents_of(html):
+    """What the page's scripts are given, for tests without a browser."""
+    return json.loads(html.partition('<script id="contents" type="application/json">')[2].partition("</script>")[0])
 
 
 def figure(page, title):

@@ -1,15 +1,17 @@
 // Several runs: where each parts from the baseline, what was set differently, and which of them are drawn.
 
-import { contents, runs } from "report/data.js";
+import { contents, currentRuns, runs } from "report/data.js";
 import { faint, h, link, table, toggle } from "report/dom.js";
 import { explore } from "report/evidence.js";
 import { lineStyle, swatch } from "report/theme.js";
 import { drawnRuns, go, isRatio } from "report/view.js";
 
 function verdictOf(run) {
-  const { lines, first } = run.comparison;
+  const { lines, first, isAbsence } = run.comparison;
   function show() {
-    const shared = { run: [runs[0].name, run.name], mode: "ratio", at: first.step, scale: null, from: null, to: null };
+    // A value that only one run has makes no ratio.
+    const mode = isAbsence ? null : "ratio";
+    const shared = { run: [runs[0].name, run.name], mode, at: first.step, scale: null, from: null, to: null };
     if (first.source !== first.statistic)
       return explore({ ...shared, source: first.source, stat: first.statistic, scope: first.scope });
     go({ ...shared, scalar: first.source });
@@ -34,17 +36,17 @@ function verdictOf(run) {
 }
 
 export function comparisonSection() {
-  if (runs.length < 2) return null;
+  if (currentRuns.length < 2 && !contents.differing.length) return null;
   const compared = runs.filter((run) => run.comparison);
   const rows = contents.differing.map(([name, values]) => [name, ...values]);
   const settings = rows.length
     ? table(["set differently", ...runs.map((run) => run.name)], rows)
     : faint("No stored hyperparameter differs.");
-  const some = `${compared.length} of the ${runs.length - 1} other runs are compared with the first. Name fewer runs to compare others.`;
+  const some = `${compared.length} of the ${currentRuns.length - 1} other runs are compared with the first. Name fewer runs to compare others.`;
   return [
     h("h2", null, "What differs"),
     compared.map(verdictOf),
-    compared.length < runs.length - 1 && faint(some),
+    compared.length < currentRuns.length - 1 && faint(some),
     settings,
   ];
 }
@@ -70,6 +72,7 @@ export function runsSection() {
       " ",
       swatch(lineStyle(place)),
       run.name,
+      run.isAbandoned && " (abandoned)",
       h("span", { class: "faint" }, run.description && ` ${run.description}`),
     );
   });

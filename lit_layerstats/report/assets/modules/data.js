@@ -2,6 +2,8 @@
 
 export const contents = JSON.parse(document.getElementById("contents").textContent);
 export const { runs, glossary } = contents;
+// An abandoned attempt is drawn like a run, but doesn't count as one.
+export const currentRuns = runs.filter((run) => !run.isAbandoned);
 
 const unpacked = new WeakMap();
 
@@ -87,9 +89,12 @@ export function nearestColumn(series, step, span = [-Infinity, Infinity]) {
   );
 }
 
-const ends = runs
-  .flatMap((run) => [...run.grids, ...run.scalars])
-  .map((grid) => [unpack(grid.firsts)[0], unpack(grid.lasts).at(-1)]);
-export const allSteps = ends.length
-  ? ends.reduce(([from, to], [first, last]) => [Math.min(from, first), Math.max(to, last)])
-  : null;
+// The first and the last charted step of some runs, or null if they have none.
+export function stepsOf(holders) {
+  const ends = holders
+    .flatMap((run) => [...run.grids, ...run.scalars])
+    .map((grid) => [unpack(grid.firsts)[0], unpack(grid.lasts).at(-1)]);
+  return ends.length ? ends.reduce(([from, to], [first, last]) => [Math.min(from, first), Math.max(to, last)]) : null;
+}
+
+export const allSteps = stepsOf(runs);

@@ -7,7 +7,7 @@ import { profileChart } from "report/profile.js";
 import { isScalarLog } from "report/scalars.js";
 import { alike, inside, isPool, shortLabels, someOf } from "report/scopes.js";
 import { lineStyle, peerStyle } from "report/theme.js";
-import { chosen, go, zoom } from "report/view.js";
+import { chosen, drawnRuns, go, zoom } from "report/view.js";
 
 const MOST_PEERS = 24;
 // The columns on each side of a finding that are left after a zoom to it.
@@ -98,6 +98,8 @@ function statisticCharts(run, finding) {
       ),
       link("explore", "Open it in the layers", () =>
         explore({
+          ...(!drawnRuns().includes(run) && { run: [...drawnRuns(), run].map((each) => each.name) }),
+          mode: null,
           source,
           stat: statistic,
           scope: seriesOf(run, source, statistic, named[0].name) && named[0].name,

@@ -1,15 +1,16 @@
 // What stands around the charts: the title, the choice of steps, and the help.
 
-import { allSteps, contents, runs } from "report/data.js";
+import { allSteps, contents, currentRuns, runs, stepsOf } from "report/data.js";
 import { button, faint, h, present, table } from "report/dom.js";
 import { count } from "report/numbers.js";
 import { isDark } from "report/theme.js";
 import { chosen, chosenNumber, go, stepSpan } from "report/view.js";
 
 export function header() {
+  const steps = stepsOf(currentRuns);
   const facts =
-    runs.length === 1
-      ? [runs[0].description, allSteps && `steps ${allSteps.join(" to ")}`, count(runs[0].samples, "sample")]
+    currentRuns.length === 1
+      ? [runs[0].description, steps && `steps ${steps.join(" to ")}`, count(runs[0].samples, "sample")]
       : [];
   const theme = isDark() ? "light" : "dark";
   return [
@@ -46,7 +47,8 @@ export function showSteps() {
 }
 
 export function footer() {
-  const settings = runs.length === 1 && runs[0].settings.length > 0 && table(["name", "value"], runs[0].settings);
+  const settings =
+    currentRuns.length === 1 && runs[0].settings.length > 0 && table(["name", "value"], runs[0].settings);
   return [
     settings && h("details", null, h("summary", null, "Hyperparameters and versions"), settings),
     allSteps &&

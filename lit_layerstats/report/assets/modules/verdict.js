@@ -1,6 +1,6 @@
 // The top of the page: is anything wrong, where, and since when?
 
-import { allSteps, contents, runs } from "report/data.js";
+import { allSteps, contents, currentRuns, runs } from "report/data.js";
 import { faint, h, table, toggle } from "report/dom.js";
 import { evidenceOf } from "report/evidence.js";
 import { count } from "report/numbers.js";
@@ -27,14 +27,16 @@ function ofOneRun({ verdict }) {
 }
 
 function ofSeveralRuns() {
-  const [bad, unknown] = ["bad", "unknown"].map((tone) => runs.filter((run) => run.verdict.tone === tone).length);
+  const [bad, unknown] = ["bad", "unknown"].map(
+    (tone) => currentRuns.filter((run) => run.verdict.tone === tone).length,
+  );
   const tone = bad ? "bad" : unknown ? "unknown" : "good";
   const text = {
     bad: `Findings in ${bad} of`,
     unknown: `No findings, but no clear verdict for ${unknown} of`,
     good: "No findings in",
   }[tone];
-  const rows = runs.map(({ name, description, verdict }) => [
+  const rows = currentRuns.map(({ name, description, verdict }) => [
     name,
     [
       h("span", { class: `mark ${verdict.tone}`, "aria-hidden": "true" }, `${SIGNS[verdict.tone]} `),
@@ -42,13 +44,36 @@ function ofSeveralRuns() {
     ],
     description,
   ]);
-  return [headline(tone, `${text} ${count(runs.length, "run")}`), table(["run", "verdict", "model"], rows)];
+  return [headline(tone, `${text} ${count(currentRuns.length, "run")}`), table(["run", "verdict", "model"], rows)];
+}
+
+function ofAttempt({ name, steps: [first, last], trouble, command, hasPath }) {
+  const steps = first === last ? `step ${first}` : `steps ${first} to ${last}`;
+  return h(
+    "p",
+    { class: `note abandoned${trouble ? " bad" : ""}` },
+    h("strong", null, `A resume abandoned ${steps} of attempt ${name}`, trouble ? `, with ${trouble}. ` : ". "),
+    "To open that attempt whole: ",
+    h("code", null, command),
+    !hasPath && ", where RUN is the run's folder",
+  );
+}
+
+// Every preemption abandons a few steps, so those in which nothing went wrong fold away when they are many.
+function abandonedAttempts() {
+  const failed = contents.abandoned.filter((attempt) => attempt.trouble);
+  const others = contents.abandoned.filter((attempt) => !attempt.trouble);
+  const summary = h("summary", null, `${count(others.length, "abandoned attempt")} without findings`);
+  return [
+    failed.map(ofAttempt),
+    others.length > 1 ? h("details", null, summary, others.map(ofAttempt)) : others.map(ofAttempt),
+  ];
 }
 
 function findingShown() {
   const { run, finding } = chosenFinding();
   const chips = findings.map((each, i) => {
-    const label = `${each.finding.name} in ${each.finding.scope}, step ${each.finding.step}${runs.length > 1 ? `, of ${each.run.name}` : ""}`;
+    const label = `${each.finding.name} in ${each.finding.scope}, step ${each.finding.step}${runs.length > 1 ? `, of ${each.run.isAbandoned ? "the abandoned " : ""}${each.run.name}` : ""}`;
     return toggle(`finding ${i}`, label, each.finding === finding, () => go({ finding: i }));
   });
   return h(
@@ -64,9 +89,10 @@ function findingShown() {
 
 export function verdictSection() {
   return [
-    runs.length > 0 && (runs.length > 1 ? ofSeveralRuns() : ofOneRun(runs[0])),
+    runs.length > 0 && (currentRuns.length > 1 ? ofSeveralRuns() : ofOneRun(runs[0])),
+    abandonedAttempts(),
     contents.notes.map((note) => h("p", { class: "note" }, note)),
     findings.length > 0 && findingShown(),
-    runs.length === 1 && checksOf(runs[0].verdict),
+    currentRuns.length === 1 && checksOf(runs[0].verdict),
   ];
 }
