@@ -39,6 +39,8 @@ _HOW = (
 )
 # These keys of a dataset change none of its examples.
 _NO_DATA = ("name", "same_names_differ")
+# These keys of the built-in data only say where its examples are found.
+_WHERE = tuple(f"dataset.{key}" for key in ("path", "novel_path", "text_column", "label_column", "separator", "quoted"))
 
 
 def identity_of(settings: AttrDict, data_fingerprint: str | None, start_fingerprint: str | None) -> dict[str, Any]:
@@ -175,8 +177,8 @@ class Cell:
 
 
 def _differences(stored: Mapping[str, Any], own: Mapping[str, Any], unknown: Collection[str]) -> list[str]:
-    """The built-in data's files may be anywhere, as long as they hold the same examples."""
+    """The built-in data's files may be anywhere and in any dialect, as long as they hold the same examples."""
     keys = [key for key in differing_keys(stored, own) if key not in unknown]
     if CONTENTS not in keys and own["identity"]["dataset._target_"].startswith("lit_layerstats."):
-        keys = [key for key in keys if key not in ("dataset.path", "dataset.novel_path")]
+        keys = [key for key in keys if key not in _WHERE]
     return [key for key in keys if key != CONTENTS] or keys

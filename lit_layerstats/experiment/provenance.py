@@ -13,7 +13,7 @@ from types import ModuleType
 
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.building import target_of
-from lit_layerstats.experiment.data.files import digest_of
+from lit_layerstats.experiment.data.cache import digest_of
 from lit_layerstats.experiment.errors import ExperimentError
 from lit_layerstats.experiment.settings import flattened
 from lit_layerstats.storage.checkpoints import CheckpointError

@@ -1,13 +1,17 @@
 import csv
 import gzip
+import hashlib
 import io
 import json
 from pathlib import Path
+from random import Random
 
 import pytest
 
+from lit_layerstats.experiment.data.columns import Wanted
 from lit_layerstats.experiment.data.families import read_families
 from lit_layerstats.experiment.data.labelled import LabelledData
+from lit_layerstats.experiment.data.tables import read_table
 from tests.experiment.cells import every, phase
 from tests.experiment.conftest import WORDS
 
@@ -16,11 +20,11 @@ ROWS = [(f'{word} , é ; "{n}"', label) for n in range(4) for word, label in (("
 
 @pytest.fixture
 def load(encoder):
-    def run(data, name="novel", k=2, n_way=None, **changes):
-        Path("data").write_bytes(data.encode() if isinstance(data, str) else data)
+    def run(data, name="novel", k=2, n_way=None, path="data", **changes):
+        Path(path).write_bytes(data.encode() if isinstance(data, str) else data)
         options = dict.fromkeys(["text_column", "label_column", "separator", "test_examples", "held_out"])
         options |= {"quoted": None, "max_length": 64, "min_examples": 0, "tokenizer": encoder, "token_cache": "cache"}
-        return LabelledData("data", **options | changes, **phase(name, k, n_way=n_way))
+        return LabelledData(path, **options | changes, **phase(name, k, n_way=n_way))
 
     return run
 
@@ -47,15 +51,13 @@ SAVED = {
     "gzip": gzip.compress(table().encode(), mtime=0),
     "header's case": table(header=(" Text", "LABEL ")),
     "other names": table([(n, y, x) for n, (x, y) in enumerate(ROWS)], ("id", "Category", "review_text")),
-    "unknown names": table([row[::-1] for row in ROWS], ("Art", "Satz")),
+    "one usual name": table([row[::-1] for row in ROWS], ("stars", "review")),
     "no header": table(header=None),
     "no header, and a comma in each text": table(header=None, delimiter="|"),
-    "title with another separator": "# columns: text, label\n" + table(header=None, delimiter="\t"),
     "empty rows": "\n" + table().replace("\r\n", "\r\n,\r\n \r\n"),
     "title": "Pets, second batch\nexported today,\n\n" + table(delimiter=";"),
     "title of the table's width": "Pets, second batch\n" + table(),
     "title that names columns": "Reviews, sentiment\n" + table(),
-    "title above unknown names": "Antworten, im Mai\n" + table(header=("Satz", "Art")),
     "names that only hold a usual word": table(
         [(n, *row, n) for n, row in enumerate(ROWS)], ("text_id", "body", "class", "label_score")
     ),
@@ -68,7 +70,7 @@ SAVED = {
 
 @pytest.mark.parametrize("how", SAVED)
 def test_a_table_gives_the_same_examples_however_it_is_saved(load, how):
-    data = load(SAVED[how])
+    data = load(SAVED[how], path="data.gz" if how == "gzip" else "data")
     for rows, numbers in ((data.train, (0, 2)), (data.test, (1, 3))):
         assert examples(rows) == [(f'{w} , é ; " {n} "', y) for n in numbers for y, w in enumerate(["cat", "fish"])]
     assert (data.shots, len(data.notes)) == ([0, 1, 4, 5], 1)
@@ -83,6 +85,11 @@ def test_a_table_gives_the_same_examples_however_it_is_saved(load, how):
         (table([(*row, "x") for row in ROWS], ("text", "topic", "class")), {}, "set dataset.label_column"),
         (table([(n, n % 2) for n in range(9)], ("id", "label")), {}, "set dataset.text_column"),
         (table() + "cat, dog,wild\n", {}, "line 10 has 3 fields"),
+        (SAVED["gzip"], {}, "name in .gz"),
+        ("text,label,source\nnice, really,pos,\ndull,neg,web\nfine,pos,\n", {}, "line 2 has 4 fields"),
+        ("text,label,source,\nfine,pos,,\nnice, really,pos,,\n", {}, "line 3 has 5 fields"),
+        ("cat 0, dog,a,\n" + "cat,a,web\n" * 3, {"text_column": 1, "label_column": 2}, "line 1 has 4 fields"),
+        (table(header=("Satz", "Art")), {}, "'Art' has 1.*If the first is a header, set dataset.label_column"),
         (table() + '"cat,wild\ndog,wild\n', {}, "line 10: its quotes"),
         ('text\tlabel\n"cat\ta\ndog\tb\n12"\ta\n', {}, "line 2: a quote seems to swallow"),
         (table() + '"cat,wild\ndog 12",wild\n', {}, "line 10: a quote seems to swallow"),
@@ -112,6 +119,72 @@ def test_without_a_header_no_field_is_taken_for_a_columns_name(load):
     kinds = "".join(f"{('question', 'NA')[n % 2]},cat {n}\n" for n in range(8))
     assert examples((data := load(kinds)).test) == [(f"cat {n}", n % 2) for n in (2, 3, 6, 7)]
     assert "'NA' counts as a class" in data.notes[1]
+
+
+def test_a_header_of_unusual_names_is_found_by_the_one_that_is_given(load):
+    data = load("Antworten, im Mai\n" + table(header=("Satz", "Art")), label_column="Art")
+    assert data.fingerprint == load(table()).fingerprint
+
+
+def test_a_title_above_a_table_without_a_header_is_counted_as_a_row_without_a_label(load):
+    data = load("# columns: text, label\n" + table(header=None, delimiter="\t"))
+    assert data.notes[1] == "data: dropped 1 row without a text or a label: line 1"
+    assert data.fingerprint == load(table()).fingerprint
+
+
+def read(data, name="data", **given):
+    Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
+    options = dict.fromkeys(["text_column", "label_column", "separator", "quoted"]) | given
+    return [(example.text, example.label) for example in read_table(name, Wanted(**options), None)[1]]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 5])
+def test_without_a_header_the_rows_of_rare_classes_at_the_top_are_examples(count):
+    rare = [("some text", "odd"), ("why not", "question"), ("a", "b"), ("c", "text"), ("e", "f")][:count]
+    rows = rare + [(f"cat {n}", "ab"[n % 2] * 2) for n in range(12)]
+    assert read(table(rows, None)) == rows
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_table_written_out_in_any_dialect_reads_back_as_it_was(seed):
+    random = Random(seed)
+    words = ["cat", "é", "猫", "text", "label", "7", ",", ";", "|", "\t", '"', "'", "\n", "#", "NA"]
+    for _ in range(60):
+        labels = random.sample(["pos", "neg", "1", "a b", "question", "text", "x,y", "NA"], random.randint(2, 4))
+        labels = [f"rare{n}" for n in range(random.randint(0, 3))] + labels * random.randint(4, 8)
+        expected = [(f"w{n} {' '.join(random.choices(words, k=4))} end", label) for n, label in enumerate(labels)]
+        header = random.choice([None, ("text", "label"), ("Review", "SENTIMENT"), ("tweet_text", " Labels ")])
+        rows = [list(row) for row in ([header] if header else []) + expected]
+        if header and random.random() < 0.5:
+            rows = [[*row, random.choice(["", "web"]) if n else "source"] for n, row in enumerate(rows)]
+        order = random.sample(range(len(rows[0])), len(rows[0]))
+        padding = [""] * random.randint(0, 2)
+        rows = [[row[place] for place in order] + padding for row in rows]
+        rows.insert(random.randrange(len(rows)), random.choice([[], [""] * len(order)]))
+        if header:
+            rows[:0] = random.choice([[], [["Pets"]], [["Pets", "second batch"], []], [["Title", "Pets", "", ""]]])
+        dialect = {
+            "delimiter": random.choice(",;\t|"),
+            "quoting": random.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+        }
+        text = table(rows, None, lineterminator="\n", **dialect).replace("\n", random.choice(["\n", "\r\n", "\r"]))
+        data = text.encode(random.choice(["utf-8", "utf-8-sig", "utf-16"]))
+        name, data = random.choice([("data.csv", data), ("data.csv.gz", gzip.compress(data))])
+        # A line break and a separator in one text look like a stray quote.
+        is_ambiguous = any("\n" in own and dialect["delimiter"] in own for own, _ in expected)
+        found = read(data, name, quoted=is_ambiguous or None)
+        assert [(own.split(), label) for own, label in found] == [(own.split(), y) for own, y in expected], text
+
+
+def test_a_cache_entry_in_which_earlier_rules_dropped_a_row_is_not_used(load):
+    rows = table([("dog", "rare"), *ROWS], None)
+    load(table(header=None), k=1)
+    entry = next(Path("cache").glob("*/*/contents.json"))
+    contents = json.loads(entry.read_text())
+    del contents["facts"]["rules"]
+    entry.write_text(json.dumps(contents))
+    entry.parent.rename(entry.parent.with_name(hashlib.sha256(rows.encode()).hexdigest()[:16]))
+    assert examples(load(rows, k=1).train)[0] == ("dog", 0)
 
 
 def test_repeats_by_tokens_are_counted_and_an_example_of_two_classes_is_named(load):

@@ -30,8 +30,9 @@ SAVED = {
 
 
 def documents_of(data, unit="lines"):
-    Path("mes données").write_bytes(data)
-    return list(read_documents("mes données", unit))
+    name = "mes données [1].GZ" if data.startswith(b"\x1f\x8b") else "mes données [1]"
+    Path(name).write_bytes(data)
+    return list(read_documents(name, unit))
 
 
 def text_data(data, row_length=8, name="base", **more):
@@ -62,9 +63,8 @@ def test_paragraphs_may_be_documents_and_a_quotation_is_no_fasta():
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (TEXT.encode("cp1252"), "not valid UTF-8 at line 1"),
+        (TEXT.encode("cp1252"), r"not valid text at .*xe9"),
         (b"PK\x03\x04\x14\0\0\0x", "binary"),
-        (gzip.compress(TEXT.encode(), mtime=0)[:-9], "cut-off gzip"),
         (b"", "0 different documents"),
         (b">a\nMKV\n>b\nMK1", "line 4"),
     ],
@@ -72,6 +72,11 @@ def test_paragraphs_may_be_documents_and_a_quotation_is_no_fasta():
 def test_a_file_that_cannot_be_read_gets_its_cause(data, cause):
     with pytest.raises(ValueError, match=cause):
         text_data(data)
+
+
+def test_a_gzip_file_that_is_cut_off_gets_its_cause():
+    with pytest.raises(ValueError, match="that the file is whole"):
+        documents_of(gzip.compress(TEXT.encode(), mtime=0)[:-9])
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)

@@ -10,7 +10,6 @@ from typing import Any
 
 from filelock import FileLock
 
-from lit_layerstats.experiment.data.files import digest_of
 from lit_layerstats.experiment.errors import ExperimentError
 
 # A part of every entry's name, so an entry of another format is made anew and never read.
@@ -19,6 +18,17 @@ _CONTENTS = "contents.json"
 
 Facts = dict[str, Any]
 Fill = Callable[[Path], Facts]
+
+
+def digest_of(path: str) -> str:
+    digest = hashlib.sha256()
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    except OSError as error:
+        raise ExperimentError(f"{path} can't be read: {error.strerror}. Check the path") from None
+    return digest.hexdigest()[:16]
 
 
 def entry_for(path: str, root: str, options: object, fill: Fill) -> tuple[Path, Facts]:

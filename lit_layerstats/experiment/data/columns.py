@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from lit_layerstats.experiment.errors import ExperimentError
 
 ROWS_LOOKED_AT = 1000
-# A role's own name wins. Without it, one of its other names is evident if it is the only one.
-_NAMES = {
+_USUAL_NAMES = {
     "text": "sentence sequence seq utterance review content body tweet message comment question query document "
     "abstract title headline description input protein smiles",
     "label": "class category family target intent sentiment topic tag type genre emotion y",
@@ -32,46 +31,54 @@ class Wanted:
     separator: str | None
     quoted: bool | None
 
+    @property
+    def columns(self) -> dict[str, str | int | None]:
+        return {"text": self.text_column, "label": self.label_column}
 
-def candidates(role: str, names: Sequence[str], given: str | None) -> list[int]:
-    """The places of the names that may have this role. Case, spaces and a plural's s don't count."""
-    plain = [_plain(name) for name in names]
-    if given is not None:
-        exact = [place for place, name in enumerate(names) if name.strip() == given]
-        return exact or [place for place, name in enumerate(plain) if name == _plain(given)]
-    others = {_plain(name) for name in _NAMES[role].split()}
-    own = [place for place, name in enumerate(plain) if name == role]
-    return own or [place for place, name in enumerate(plain) if name in others or name.endswith(f" {role}")]
+
+def fit(name: str, role: str, given: str | int | None) -> int:
+    """How well a name suits a role: 3 is the given name or the role's own, 2 a usual one, 1 as in `review_text`."""
+    if _plain(name) == _plain(given if isinstance(given, str) else role):
+        return 3
+    if isinstance(given, str):
+        return 0
+    if _plain(name) in map(_plain, _USUAL_NAMES[role].split()):
+        return 2
+    return int(_plain(name).endswith(f" {role}") and len(name.split()) <= 3)
 
 
 def choose(path: str, names: Sequence[str], wanted: Wanted, rows: Sequence[Sequence[str]]) -> tuple[int, int]:
-    """The places of the text and the label. Of two columns, the labels are the one that repeats itself in `rows`."""
-    given = {"text": wanted.text_column, "label": wanted.label_column}
-    found = {}
-    for role, name in given.items():
-        if isinstance(name, int):
-            found[role] = [name - 1] if 1 <= name <= len(names) else []
-        else:
-            found[role] = candidates(role, names, name)
-        if not found[role] and name is not None:
-            raise ExperimentError(f"{path} has no column {name!r} for dataset.{role}_column; it has {list(names)}")
-    if len(used := [place for place in range(len(names)) if names[place].strip()]) == 2:
-        if not any(found.values()):
-            counts = {place: len({row[place] for row in rows}) for place in used}
-            found["label"] = [place for place in used if 2 * counts[place] <= max(counts.values())]
-        for role, other in (("text", "label"), ("label", "text")):
-            if not found[role] and len(found[other]) == 1:
-                found[role] = [place for place in used if place not in found[other]]
-        if given["text"] is None and all(row[place].strip().isdigit() for place in found["text"] for row in rows):
-            found["text"] = candidates("text", names, None)  # The other column only numbers the rows.
-    if unclear := [role for role in given if len(found[role]) != 1 or found["text"] == found["label"]]:
+    """The places of the text and the label. Of just two columns, one gives the other, and the labels repeat."""
+    found = {role: _candidates(names, role, given) for role, given in wanted.columns.items()}
+    for role, given in wanted.columns.items():
+        if given is not None and not found[role]:
+            raise ExperimentError(f"{path} has no column {given!r} for dataset.{role}_column; it has {list(names)}")
+    texts, labels = found.values()
+    columns = {place: {row[place] for row in rows} for place, name in enumerate(names) if name.strip()}
+    if len(columns) == 2:
+        if not texts and not labels:
+            labels = [place for place, own in columns.items() if 2 * len(own) <= max(map(len, columns.values()))]
+        labels = labels or [place for place in columns if place not in texts]
+        # A column of whole numbers only numbers the rows.
+        texts = texts or [place for place in columns if place not in labels and not "".join(columns[place]).isdigit()]
+    if unclear := [role for role, own in (("text", texts), ("label", labels)) if len(own) != 1 or texts == labels]:
         keys = " and ".join(f"dataset.{role}_column" for role in unclear)
         raise ExperimentError(
             f"it isn't evident which column of {path} has the {' and which the '.join(unclear)}: set {keys} to one "
-            f"of {[name[:40] for name in names]}, or to a column's number"
+            f"of {[name[:40] for name in names]}, or to a column's name or number"
         )
-    return found["text"][0], found["label"][0]
+    return texts[0], labels[0]
+
+
+def _candidates(names: Sequence[str], role: str, given: str | int | None) -> list[int]:
+    if isinstance(given, int):
+        return [given - 1] if 1 <= given <= len(names) else []
+    if given in names:
+        return [place for place, name in enumerate(names) if name == given]
+    fits = [fit(name, role, given) for name in names]
+    return [place for place, own in enumerate(fits) if own >= (3 if 3 in fits else 1)]
 
 
 def _plain(name: str) -> str:
+    """Case, spaces and a plural's s don't count."""
     return re.sub(r"[\W_]+", " ", name.casefold()).strip().removesuffix("s")

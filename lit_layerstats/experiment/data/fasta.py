@@ -2,31 +2,24 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from lit_layerstats.experiment.data.files import read_lines
 from lit_layerstats.experiment.errors import ExperimentError
 
 _RESIDUES = re.compile(r"[A-Za-z*.\- \t]*")
+# Prose may open with a quotation's `>` too. A sequence is in capitals, or one word, or in blocks of ten.
+_SEQUENCE = re.compile(r"[A-Z*.\- \t]+|[a-z*.-]+|[A-Za-z*.-]{20,}|(\w{10} ){2}.*")
 _NO_RESIDUES = str.maketrans("", "", "* \t")
 
 
 def is_fasta(path: str) -> bool:
-    """Prose may open with a quotation's `>` too, but its other lines don't look like sequences."""
+    """By its name, or if it starts with a header and most of its other lines look like sequences."""
     if re.search(r"\.(fasta|fa|faa|fna|fas)(\.gz)?$", path, re.IGNORECASE):
         return True
-    content = (line.strip() for line in read_lines(path) if line.strip() and not line.startswith(";"))
-    if not next(content, "").startswith(">"):
-        return False
-    others = sequences = 0
-    for line in content:
-        if not line.startswith(">"):
-            others, sequences = others + 1, sequences + _is_sequence(line)
-    return 0 < others <= 2 * sequences
-
-
-def _is_sequence(line: str) -> bool:
-    is_one_word = " " not in line and (line.islower() or len(line) >= 20)
-    return bool(_RESIDUES.fullmatch(line)) and (line.isupper() or is_one_word or bool(re.match(r"(\w{10} ){2}", line)))
+    lines = [line.strip() for line in islice(read_lines(path), 1000) if line.strip() and line[0] != ";"]
+    are_sequences = [bool(_SEQUENCE.fullmatch(line)) for line in lines if line[0] != ">"]
+    return 0 < len(are_sequences) <= 2 * sum(are_sequences) and lines[0][0] == ">"
 
 
 def records(path: str, lines: Iterable[str]) -> Iterator[tuple[str, str]]:

@@ -3,16 +3,15 @@
 import hashlib
 import os
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from lit_layerstats.experiment.data.base import Columns, StepData
-from lit_layerstats.experiment.data.cache import entry_for
 from lit_layerstats.experiment.data.columns import Wanted
-from lit_layerstats.experiment.data.labelled_cache import write_examples
+from lit_layerstats.experiment.data.labelled_cache import cached_examples
 from lit_layerstats.experiment.data.notes import some_of
 from lit_layerstats.experiment.data.splitting import (
     Indices,
@@ -23,7 +22,7 @@ from lit_layerstats.experiment.data.splitting import (
     untested,
 )
 from lit_layerstats.experiment.data.token_store import TokenStore
-from lit_layerstats.experiment.data.tokenizers import digest_of_rules, load_tokenizer
+from lit_layerstats.experiment.data.tokenizers import load_tokenizer
 from lit_layerstats.experiment.errors import ExperimentError
 from lit_layerstats.experiment.settings import check_number
 from lit_layerstats.experiment.shots import drawn
@@ -88,10 +87,7 @@ class LabelledData(StepData):
             check_number("dataset.test_examples", test_examples, int, 1)
         path, coder = str(path), load_tokenizer(tokenizer)
         wanted, length = Wanted(text_column, label_column, separator, quoted), min(max_length, coder.model_max_length)
-        options = [astuple(wanted), length, digest_of_rules(coder)]
-        folder, facts = entry_for(
-            path, token_cache, options, lambda to: write_examples(to, path, wanted, coder, length)
-        )
+        folder, facts = cached_examples(path, token_cache, wanted, coder, length)
         store, classes = TokenStore(folder, facts), np.load(folder / "classes.npy")
         self.notes += [f"{path}: {note}" for note in facts["notes"]]
         self.made_from = {os.path.realpath(os.path.expanduser(path)): facts["contents"]}

@@ -5,13 +5,15 @@ import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import astuple
+from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lit_layerstats.experiment.data.cache import Facts
+from lit_layerstats.experiment.data.cache import Facts, entry_for
 from lit_layerstats.experiment.data.columns import Example, Wanted
 from lit_layerstats.experiment.data.families import read_families
 from lit_layerstats.experiment.data.fasta import is_fasta
@@ -20,13 +22,33 @@ from lit_layerstats.experiment.data.notes import counted, some_of
 from lit_layerstats.experiment.data.splitting import Screening, screen
 from lit_layerstats.experiment.data.tables import read_table
 from lit_layerstats.experiment.data.token_store import write_tokens
-from lit_layerstats.experiment.data.tokenizers import Tokens, tokenized
+from lit_layerstats.experiment.data.tokenizers import Tokens, digest_of_rules, tokenized
 from lit_layerstats.experiment.errors import ExperimentError
 
 _MOST_UNKNOWN = 0.25
+# The version of the rules by which a file's examples are found. Entries of version 1 don't state theirs.
+_RULES = 2
 
 
-def write_examples(folder: Path, path: str, wanted: Wanted, tokenizer: Any, max_length: int) -> Facts:
+def cached_examples(path: str, root: str, wanted: Wanted, tokenizer: Any, max_length: int) -> tuple[Path, Facts]:
+    """The file's entry in the cache. One that other rules wrote is used only if today's find the same examples."""
+    options = [astuple(wanted), max_length, digest_of_rules(tokenizer)]
+    write = partial(_write_examples, path=path, wanted=wanted, tokenizer=tokenizer, max_length=max_length)
+    folder, facts = entry_for(path, root, options, write)
+    if facts.get("rules") != _RULES:
+        contents = hashlib.sha256()
+        for example in _complete(_read(path, wanted, None)[1], []):
+            contents.update(_as_bytes(example))
+        if contents.hexdigest()[:16] != facts["contents"]:
+            return entry_for(path, root, [*options, _RULES], write)
+    return folder, facts
+
+
+def _as_bytes(example: Example) -> bytes:
+    return f"{example.text}\n{example.label}\n".encode()
+
+
+def _write_examples(folder: Path, path: str, wanted: Wanted, tokenizer: Any, max_length: int) -> Facts:
     """Beside the tokens it writes `classes.npy`, each example's class, and `kept.npy`, the examples to use.
 
     Two examples are the same if the model is given the same tokens.
@@ -40,7 +62,7 @@ def write_examples(folder: Path, path: str, wanted: Wanted, tokenizer: Any, max_
     def texts() -> Iterator[str]:
         for example in _complete(examples, lacking):
             classes.append(numbers.setdefault(example.label, len(numbers)))
-            contents.update(f"{example.text}\n{example.label}\n".encode())
+            contents.update(_as_bytes(example))
             yield example.text
 
     def batches() -> Iterator[Tokens]:
@@ -73,6 +95,7 @@ def write_examples(folder: Path, path: str, wanted: Wanted, tokenizer: Any, max_
         notes.append(f"cut {counted(cut, 'example')} at {max_length} tokens; see dataset.max_length")
     notes += screening.notes(_described(path, wanted, screening).__getitem__)
     return facts | {
+        "rules": _RULES,
         "contents": contents.hexdigest()[:16],
         "vocab_size": max(highest) + 1,
         "classes": list(numbers),

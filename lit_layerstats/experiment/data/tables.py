@@ -1,56 +1,140 @@
-"""The labelled examples of a CSV or TSV file."""
+"""The labelled examples of a CSV or TSV file. docs/data.md has the rules."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from statistics import mode
 
-from lit_layerstats.experiment.data.columns import Example, Wanted, choose
+from lit_layerstats.experiment.data.columns import ROWS_LOOKED_AT, Example, Wanted, choose, fit
 from lit_layerstats.experiment.data.files import read_lines
-from lit_layerstats.experiment.data.headers import Row, Table, find_table, rows_of
 from lit_layerstats.experiment.errors import ExperimentError
+
+_SEPARATORS = "\t,;|"
+_MOST_TITLE_ROWS = 20
+_PLAIN_QUOTES = "dataset.quoted=false if the file's quotes are plain characters"
+
+Rows = dict[int, list[str]]
+"""By the number of their first line."""
 
 
 def read_table(path: str, wanted: Wanted, doing: str | None) -> tuple[str, Iterator[Example]]:
     """Says which columns it takes. A text or label may be empty."""
-    table = find_table(path, wanted)
-    text, label = choose(path, table.names, wanted, table.sample)
-    width, labels = len(table.names), {row[label] for row in table.sample}
+    separators = _SEPARATORS if wanted.separator is None else wanted.separator.replace("\\t", "\t")
+    if wanted.separator is not None and len(separators) != 1:
+        raise ExperimentError(f"dataset.separator must be one character, or null; got {wanted.separator!r}")
+    samples = {separator: _sample(path, separator, wanted) for separator in separators}
+    separator = max(samples, key=lambda own: _likeness_to_a_table(samples[own], wanted))
+    if not (rows := _split(samples[separator])):
+        raise ExperimentError(
+            f"{path} is empty, or no table of two columns or more: give each text a label, or set dataset.separator"
+        )
+    header_line = _header_line(rows, wanted)
+    below = [row for line, row in rows.items() if line > header_line]
+    header = rows[header_line] if header_line else _column_numbers(_of_the_usual_width(rows))
+    names = _trimmed(header)
+    # Empty fields after the last column are a row's own only if the header, or every row, has them too.
+    most_fields = max(len(header), min(map(len, below), default=0))
+    whole = [row for row in below if len(row) >= len(names)]
+    text, label = choose(path, names, wanted, whole)
 
     def examples() -> Iterator[Example]:
-        for line, row in _rows(path, table, wanted.quoted, doing):
-            if len(row) <= min(text, label) or len(row) > width:
+        labels = {row[label] for row in whole}
+        for line, row in _rows(path, read_lines(path, doing), separator, wanted, strict=True):
+            if header_line and (line <= header_line or _trimmed(row) == names):  # Joined files repeat their header.
+                continue
+            if len(row) > most_fields or any(row[len(names) :]):
                 raise ExperimentError(
-                    f"{path}, line {line} has {len(row)} fields, and line {table.first_line} has {width}: put quotes "
-                    f"around a text that holds {table.separator!r}, or remove the line"
+                    f"{path}, line {line} has {len(row)} fields, and the table has {len(names)} columns: put quotes "
+                    f"around a text that holds {separator!r}, or remove the line"
                 )
-            row += [""] * (width - len(row))
+            row += [""] * (len(names) - len(row))
             labels.add(row[label])
-            if wanted.quoted is None and _holds_other_rows(row, table.separator, label, labels):
+            if wanted.quoted is None and _holds_other_rows(row, separator, label, labels):
                 raise ExperimentError(
-                    f"{path}, line {line}: a quote seems to swallow the rows after it. Pass dataset.quoted=false if "
-                    "the file's quotes are plain characters, or dataset.quoted=true if this is one text"
+                    f"{path}, line {line}: a quote seems to swallow the rows after it. Pass {_PLAIN_QUOTES}, or "
+                    "dataset.quoted=true if this is one text"
                 )
             yield Example(row[text], row[label], f"line {line}")
 
-    shown = [repr(table.names[place]) if table.has_header else place + 1 for place in (text, label)]
-    return f"texts from column {shown[0]} and labels from column {shown[1]}", examples()
+    if header_line:
+        how = f"texts from column {names[text]!r} and labels from column {names[label]!r}, below line {header_line}"
+    else:
+        how = (
+            f"texts from column {text + 1} and labels from column {label + 1} of every row. If the first is a header, "
+            "set dataset.label_column to its name for the labels"
+        )
+    return how, examples()
 
 
-def _rows(path: str, table: Table, quoted: bool | None, doing: str | None) -> Iterator[Row]:
+def _rows(
+    path: str, lines: Iterable[str], separator: str, wanted: Wanted, *, strict: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Without the empty ones, and without space around a field."""
+    csv.field_size_limit(2**31 - 1)
+    quoting = csv.QUOTE_NONE if wanted.quoted is False else csv.QUOTE_MINIMAL
+    lines = (line.rstrip(" \n") + "\n" for line in lines)
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
+    line = 1
     try:
-        for line, row in rows_of(read_lines(path, doing), table.separator, quoted, strict=True):
-            if line >= table.first_line and not (table.has_header and row == table.names):
-                yield line, row
-    except csv.Error as error:
+        for row in reader:
+            if any(fields := [field.strip() for field in row]):
+                yield line, fields
+            line = reader.line_num + 1
+    except csv.Error:
         raise ExperimentError(
-            f"{path}, {error}. Double a quote inside a quoted text, or pass dataset.quoted=false if the file's quotes "
-            "are plain characters"
+            f"{path}, line {line}: its quotes don't pair up. Double a quote inside a text, or pass {_PLAIN_QUOTES}"
         ) from None
+
+
+def _sample(path: str, separator: str, wanted: Wanted) -> Rows:
+    """The first rows. Under a wrong separator, quotes may never close."""
+    lines = islice(read_lines(path), 20 * ROWS_LOOKED_AT)
+    return dict(islice(_rows(path, lines, separator, wanted, strict=False), ROWS_LOOKED_AT))
+
+
+def _likeness_to_a_table(sample: Rows, wanted: Wanted) -> tuple[bool, bool, int]:
+    """Whether most rows have a field that repeats as labels do, then whether there is a header, then how many rows."""
+    alike = _of_the_usual_width(_split(sample))
+    has_labels = any(2 * len({*column}) <= len(column) and any(column) for column in zip(*alike, strict=True))
+    return has_labels and 3 * len(alike) > 2 * len(sample), bool(_header_line(_split(sample), wanted)), len(alike)
+
+
+def _header_line(rows: Rows, wanted: Wanted) -> int:
+    """That of the row that names both columns best, or of the first if it names one. 0 if there is no header."""
+    fits = {}
+    for line, row in islice(rows.items(), _MOST_TITLE_ROWS):
+        fits[line] = [max(fit(name, role, given) for name in row) for role, given in wanted.columns.items()]
+    given_names = {name for name in wanted.columns.values() if isinstance(name, str) and not name.isdigit()}
+    if naming := [line for line, own in fits.items() if all(own) or given_names.intersection(rows[line])]:
+        return max(naming, key=lambda line: sum(fits[line]))
+    for line, first in islice(rows.items(), 1):
+        # A label may be a word such as "question", but it comes again, and a column's name doesn't.
+        below = {field for row in rows.values() if row != first for field in enumerate(row) if field[1]}
+        if max(fits[line]) >= 2 and below.isdisjoint(enumerate(first)):
+            return line
+    return 0
+
+
+def _split(rows: Rows) -> Rows:
+    return {line: row for line, row in rows.items() if len(_trimmed(row)) > 1}
+
+
+def _of_the_usual_width(rows: Rows) -> list[list[str]]:
+    width = mode(map(len, rows.values())) if rows else 0
+    return [row for row in rows.values() if len(row) == width]
+
+
+def _column_numbers(rows: list[list[str]]) -> list[str]:
+    return [str(number) if any(column) else "" for number, column in enumerate(zip(*rows, strict=True), start=1)]
+
+
+def _trimmed(row: list[str]) -> list[str]:
+    """A spreadsheet fills short rows with empty fields."""
+    return row[: max(place for place, field in enumerate(row) if field) + 1]
 
 
 def _holds_other_rows(row: list[str], separator: str, label: int, labels: set[str]) -> bool:
     """Whether, taken without its quotes, it is several lines that each have a row's width and a label."""
-    if not any("\n" in field for field in row):
-        return False
     lines = [line.split(separator) for line in separator.join(row).split("\n") if line]
     whole = [fields for fields in lines if len(fields) == len(row)]
     return sum(separator == "\t" or fields[label].strip() in labels for fields in whole) > max(1, len(lines) / 2)
