@@ -1,6 +1,7 @@
 """What `watch` and the callback for transformers tell the engine of a loop that is plain PyTorch underneath."""
 
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -72,7 +73,11 @@ class TorchLoop(Loop):
         folders = (getattr(logger, "log_dir", None) for logger in self._loggers)
         return str(next(filter(None, folders), "."))
 
-    def has_versions(self) -> bool:
-        return any(
-            hasattr(each, "version") and getattr(each, "log_dir", None) == self.folder() for each in self._loggers
-        )
+    def version_depth(self) -> int:
+        logger = next((each for each in self._loggers if getattr(each, "log_dir", None)), None)
+        if logger is None or getattr(logger, "version", None) in (None, ""):
+            return 0
+        depth = 1 + len(PurePath(getattr(logger, "sub_dir", None) or "").parts)
+        names = PurePath(logger.log_dir).parts
+        is_version = len(names) >= depth and names[-depth] in (str(logger.version), f"version_{logger.version}")
+        return depth if is_version else 0

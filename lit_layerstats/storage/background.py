@@ -18,7 +18,7 @@ class Background:
     def __init__(self) -> None:
         self._jobs: deque[tuple[Callable[[], None], int]] = deque()
         self._errors: list[Exception] = []
-        self._turn, self._is_in_job, self._process = threading.RLock(), False, os.getpid()
+        self._start_in_this_process()
 
     def add(self, job: Callable[[], None], nbytes: int = 0) -> None:
         """`nbytes` is the memory that the job holds. If the queue is full this waits, so that no job is dropped."""
@@ -30,15 +30,43 @@ class Background:
             self._work()
         self._raise()
 
+    def add_later(self, job: Callable[[], None], seconds: float) -> None:
+        """Run a job after some seconds, unless one is already waiting for its time. `finish` calls it off."""
+        if self._timer is None:
+            self._timer = timer = threading.Timer(seconds, self._on_time, [job])
+            timer.name = "lit_layerstats-history-timer"
+            timer.daemon = True  # Python doesn't wait for it at exit, where `finish` does its work.
+            with suppress(RuntimeError):  # As in `add`.
+                timer.start()
+
     def finish(self, *jobs: Callable[[], None]) -> None:
         """Add these jobs, and return once all are done. One that fails doesn't keep the later ones from running."""
+        timer, self._timer = self._timer, None
+        if timer is not None and self._process == os.getpid():
+            timer.cancel()
         self._jobs.extend((job, 0) for job in jobs)
         self._work()
         self._raise()
 
+    def _start_in_this_process(self) -> None:
+        self._turn = threading.RLock()
+        self._is_in_job = False
+        self._process = os.getpid()
+        self._timer: threading.Timer | None = None
+
+    def _on_time(self, job: Callable[[], None]) -> None:
+        def start() -> None:
+            # Only now may the next timer begin, so that they don't pile up behind a disk that stands still. The job
+            # goes behind all that were added while this timer stood for them.
+            self._timer = None
+            self._jobs.append((job, 0))
+
+        self._jobs.append((start, 0))
+        self._work()
+
     def _work(self) -> None:
         if self._process != os.getpid():  # A forked child has the lock, but not the thread that may be holding it.
-            self._turn, self._is_in_job, self._process = threading.RLock(), False, os.getpid()
+            self._start_in_this_process()
         with self._turn:
             # A call from inside a job leaves the rest to the loop that is running that job.
             while self._jobs and not self._is_in_job:

@@ -7,10 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import unquote
 
-# A password may hold a bare `/` or `@`, as AWS's do. A colon that is followed by digits and a slash is a port's.
 _USER = re.compile(
-    r"""(?P<scheme>[\w+.-]+)://
-    (?P<user> (?: [^/:@]* : (?!:|\d+/) (?:(?!://)[^@])* @ )? (?: (?:(?!://)[^/?])* @ )? )""",
+    r"""
+    (?P<scheme>[\w+.-]+)://
+    (?P<user>
+        # A name and a password, which may hold a bare slash as AWS's do. Digits alone after the colon are a port.
+        (?: [^/:?]* : (?!:|\d+[/?]) (?:(?!://)[^@])* @ )?
+        # A token, or the rest of a password that holds a bare @.
+        (?: (?:(?!://|\?[^/@]*=)[^/])* @ )?
+    )
+    """,
     re.VERBOSE,
 )
 _QUERY = re.compile(r"\?[^/].*?(?=::[\w+.-]+://|$)")

@@ -1,37 +1,54 @@
 """Whether a run continues the history that its checkpoint names, or starts one of its own."""
 
 import os
-import posixpath
-import re
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
+from lit_layerstats._warnings import warn
 from lit_layerstats.storage import history_format as files
-from lit_layerstats.storage.folder import Folder
+from lit_layerstats.storage.credentials import with_credentials_of, without_credentials
+from lit_layerstats.storage.folder import Folder, split_chain
 from lit_layerstats.storage.inheriting import Parent
+from lit_layerstats.storage.runs import StoredRun
 from lit_layerstats.storage.writer import HistoryWriter
 
-_NUMBERED = re.compile(r"run-\d+")
+if TYPE_CHECKING:
+    from lit_layerstats.storage.reader import Abandoned
+
+_HISTORIES = "layerstats"
 
 
 def open_history(
     dirpath: str | None, root: str, stored: dict[str, Any] | None, first_step: int, *, version_depth: int = 0
 ) -> HistoryWriter:
-    """Without `dirpath` a history goes below `root`. `version_depth` is that of `Loop`."""
+    """Without `dirpath` a history goes below `root`. `version_depth` is that of `Loop`.
+
+    `stored` is what a checkpoint has of its history. The history is looked for by its id where this run would write,
+    and never trusted to be at the stored path: the project may have been moved or copied since.
+    """
+    place = Folder.at(dirpath or root)
     parent = None
     if stored is not None:
-        named, run_id = Folder.at(stored["path"]), stored.get("id")
-        original = named if _holds(named, run_id) else None
-        if dirpath is not None:
-            continued = _history_in(Folder.at(dirpath), original, run_id)
+        run_id = stored.get("id")
+        if dirpath is None:
+            continued = _history_below(place, stored["path"], run_id, version_depth)
         else:
-            continued = original if original and _is_below(original, root, version_depth) else None
+            continued = _history_in(place, dirpath, stored["path"], run_id)
         if continued is not None:
-            return HistoryWriter(continued.url, resume_step=first_step, resume_attempt=stored["attempt"], run_id=run_id)
-        parent = Parent(stored["path"], stored["attempt"], first_step) if original else None
-    # Not from `random` or the logger's version: runs that are seeded alike, or share a folder, must still differ.
-    fresh = posixpath.join(root, "layerstats", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
-    return HistoryWriter(dirpath or fresh, parent=parent)
+            _warn_of_abandoned_steps(continued, stored, first_step)
+            return HistoryWriter(continued, resume_step=first_step, resume_attempt=stored["attempt"], run_id=run_id)
+        try:
+            original = _original(dirpath or root, stored["path"], run_id)
+        except Exception as error:  # noqa: BLE001  Each file system has errors of its own for a refused login.
+            where = without_credentials(stored["path"])
+            warn(f"this run's history lacks the steps before {first_step}, since {where} can't be read: {error}")
+        else:
+            parent = Parent(original, stored["attempt"], first_step) if original else None
+    if dirpath is None:
+        # Not from `random` or the logger's version: runs that are seeded alike, or share a folder, must still differ.
+        place = place.child(_HISTORIES).child(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
+    return HistoryWriter(place, parent=parent)
 
 
 def _holds(folder: Folder, run_id: str | None) -> bool:
@@ -43,14 +60,21 @@ def _holds(folder: Folder, run_id: str | None) -> bool:
     return next((marker.id for marker in markers if marker), None) == run_id
 
 
-def _history_in(dirpath: Folder, original: Folder | None, run_id: str | None) -> Folder | None:
+def _original(given: str, stored_path: str, run_id: str | None) -> Folder | None:
+    """The history at the stored path, if it is still there. A checkpoint has no credentials, so it uses this run's."""
+    folder = Folder.at(with_credentials_of(given, stored_path))
+    return folder if _holds(folder, run_id) else None
+
+
+def _history_in(dirpath: Folder, given: str, stored_path: str, run_id: str | None) -> Folder | None:
     """The checkpoint's history, a copy of it, or its new place. It may be a later run inside `dirpath`."""
     names, children = dirpath.entries()
-    later = [dirpath.child(name) for name in children if _NUMBERED.fullmatch(name) and files.parts_by_attempt(names)]
-    places = [place for place in (dirpath, *later) if _holds(place, run_id)]
-    if original is not None and any(place.identity == original.identity for place in places):
-        return original
-    if run_id is None and original is not None:  # Without an id, a copy is told by its first part.
+    later = [name for name in children if files.LATER_RUN.fullmatch(name) and files.parts_by_attempt(names)]
+    places = [place for place in (dirpath, *map(dirpath.child, later)) if _holds(place, run_id)]
+    if same := [place for place in places if place.url == without_credentials(stored_path)]:
+        return same[0]
+    if places and run_id is None and (original := _original(given, stored_path, None)):
+        # Without an id, a copy is told by its first part.
         places = [place for place in places if _first_part(place) == _first_part(original)]
     return next(iter(places), None)
 
@@ -60,9 +84,39 @@ def _first_part(folder: Folder) -> bytes | None:
     return folder.read(name) if name in folder.entries()[0] else None
 
 
-def _is_below(history: Folder, root: str, version_depth: int) -> bool:
-    """Whether it is where a new history would go, but for the name of the version folder."""
-    old, new = history.identity.split("/")[:-1], Folder.at(root).child("layerstats").identity.split("/")
-    if version_depth and len(old) == len(new):
-        old[-1 - version_depth] = new[-1 - version_depth]
-    return old == new
+def _history_below(root: Folder, stored_path: str, run_id: str | None, version_depth: int) -> Folder | None:
+    """The checkpoint's history, if it is where a new one would go, but for the name of the logger's version folder."""
+    stored_names = split_chain(without_credentials(stored_path))[1].split("/")
+    if len(stored_names) < version_depth + 2:
+        return None
+    names = [_HISTORIES, stored_names[-1]]
+    for _ in range(version_depth):
+        names.insert(0, root.name)
+        root = root.parent()
+    if version_depth:
+        names[0] = stored_names[-2 - version_depth]
+    for name in names:
+        root = root.child(name)
+    return root if _holds(root, run_id) else None
+
+
+def _warn_of_abandoned_steps(folder: Folder, stored: dict[str, Any], first_step: int) -> None:
+    from lit_layerstats.storage.reader import Reader
+
+    # A checkpoint from inside a step has begun the step that its resume takes again, and that abandons nothing.
+    first_unsaved = max(first_step, stored.get("last_step", -1) + 1)
+    # Damage is told to whoever loads the history.
+    reader = Reader(StoredRun(folder), notify=lambda message: None)
+    if abandoned := reader.abandoned_by_resume(stored["attempt"], first_unsaved):
+        latest = max(reader.attempts())
+        warn(
+            f"this run resumes at step {first_step}, and so abandons {_in_words(abandoned)} of attempt {latest}. "
+            f"Nothing is deleted: to open that attempt, pass attempt={latest} to load_history or load_scalars, or give "
+            f"the commands {folder.url}@{latest}"
+        )
+
+
+def _in_words(abandoned: "Sequence[Abandoned]") -> str:
+    first = min(steps.first_step for steps in abandoned)
+    last = max(steps.last_step for steps in abandoned)
+    return f"step {first}" if first == last else f"steps {first} to {last}"

@@ -8,7 +8,7 @@ from lit_layerstats.storage.folder import Folder
 from lit_layerstats.storage.history_format import Kind, part_name
 
 T = TypeVar("T")
-# A slow run writes a part for each sample. Once there are this many small parts, the next one replaces them all.
+# A run writes a part every few seconds. Once there are this many small parts, the next one replaces them all.
 MOST_SMALL_PARTS, _FEWEST_TO_JOIN = 32, 4
 
 
@@ -51,3 +51,13 @@ class Shelf(Generic[T]):
             self._their_bytes += self.waiting_bytes
         self._waiting.clear()
         self.parts_written, self.waiting_bytes = self.parts_written + 1, 0
+
+    def join(self, folder: Folder, attempt: int) -> None:
+        """Replace the small parts with one."""
+        if len(self._small_parts) > 1:
+            name = part_name(self.kind, attempt, self.parts_written)
+            folder.write(name, self._encode(self._their_blocks))
+            self.parts_written += 1
+            for replaced in self._small_parts:
+                folder.discard(replaced)
+            self._small_parts = [name]

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
@@ -25,7 +24,8 @@ if TYPE_CHECKING:
     from lit_layerstats.health.finding import Finding
     from lit_layerstats.snapshot import Snapshot
 
-FLUSH_SECONDS = 30.0
+FLUSH_SECONDS = 2.0
+RETRY_SECONDS = 30.0
 PART_BYTES = 8 << 20
 BACKLOG_BYTES = 32 << 20
 """While writes fail, the newest samples wait in memory up to this size."""
@@ -33,25 +33,25 @@ _BLOCK_OVERHEAD_BYTES = 512
 
 
 class HistoryWriter:
-    """Collects samples, and writes them as Parquet parts by time, by size and on `flush`.
+    """Collects samples, and writes them as Parquet parts by size and on `flush`.
 
-    With `resume_step`, the first step that a resumed run will take, it continues the history in `path` and replaces
-    what that holds from this step on. `resume_attempt` and `run_id` are what the checkpoint stored; no attempt means
-    the latest. Without `resume_step` it starts a new history: in `path`, or in `path/run-2` and so on, with a warning,
-    where `path` holds a run already. That one begins with the steps of `parent`. A method that fails to write raises,
-    and what is unwritten waits for the next try.
+    With `resume_step`, the first step that a resumed run will take, it continues the history in `path` as a new
+    attempt, and leaves the other attempts whole. `resume_attempt` and `run_id` are what the checkpoint stored; no
+    attempt means the latest. Without `resume_step` it starts a new history: in `path`, or in `path/run-2` and so on,
+    with a warning, where `path` holds a run already. That one begins with the steps of `parent`. A method that fails to
+    write raises, and what is unwritten waits for the next try.
     """
 
     def __init__(
         self,
-        path: str,
+        path: str | Folder,
         *,
         resume_step: int | None = None,
         resume_attempt: int | None = None,
         run_id: str | None = None,
         parent: Parent | None = None,
     ) -> None:
-        self._folder = Folder.at(path)
+        self._folder = path if isinstance(path, Folder) else Folder.at(path)
         self.run_id = os.urandom(8).hex() if resume_step is None else run_id
         self._resume_step = resume_step
         self._resume_attempt = resume_attempt
@@ -65,7 +65,6 @@ class HistoryWriter:
         self._findings: list[Record] = []
         self._findings_changed = False
         self._failing = False
-        self._flushed_at = self._appended_at = time.monotonic()
         # A new run takes its folder now, so that `path` is final. A resume replaces nothing until it has a sample.
         if resume_step is None:
             with suppress(OSError):  # The first write tries again, and raises.
@@ -73,7 +72,7 @@ class HistoryWriter:
 
     @property
     def path(self) -> str:
-        """The folder that is written to: absolute, or a URL."""
+        """The folder that is written to: absolute, or a URL without its credentials."""
         return self._folder.url
 
     @property
@@ -84,6 +83,11 @@ class HistoryWriter:
     @property
     def is_resumed(self) -> bool:
         return self._resume_step is not None
+
+    @property
+    def seconds_to_flush(self) -> float:
+        """How long what has been added may wait. A disk that has failed is given longer."""
+        return RETRY_SECONDS if self._failing else FLUSH_SECONDS
 
     def describe(self, about: About) -> None:
         """It is written with the next flush."""
@@ -96,19 +100,19 @@ class HistoryWriter:
             if values.size:
                 block = Block(snapshot.step, source, stats.scopes, tuple(stats.values), values)
                 self._statistics.add(snapshot.step, block, values.nbytes + _BLOCK_OVERHEAD_BYTES)
-        now = time.monotonic()
-        next_append, self._appended_at = now + (now - self._appended_at), now
-        for shelf in self._shelves if self._failing else ():
-            shelf.trim(BACKLOG_BYTES)
-        is_full = not self._failing and any(shelf.waiting_bytes >= PART_BYTES for shelf in self._shelves)
-        if is_full or next_append - self._flushed_at >= FLUSH_SECONDS:
+        if self._failing:
+            for shelf in self._shelves:
+                shelf.trim(BACKLOG_BYTES)
+        elif any(shelf.waiting_bytes >= PART_BYTES for shelf in self._shelves):
             self.flush()
 
     def add_scalars(self, blocks: Iterable[Scalars]) -> None:
-        """Those up to the sample that is appended next."""
+        """Of two values of a name at one step, the later holds."""
         for block in blocks:
             if len(block.steps):
                 self._scalars.add(int(block.steps[-1]), block, 3 * block.values.nbytes + _BLOCK_OVERHEAD_BYTES)
+        if self._failing:
+            self._scalars.trim(BACKLOG_BYTES)
 
     def add_histograms(self, blocks: Iterable[Counts]) -> None:
         """Those of the sample that is appended next."""
@@ -128,14 +132,20 @@ class HistoryWriter:
         has_news = self._findings_changed or any(shelf.waiting_bytes for shelf in self._shelves)
         if not has_news and (self._attempt is None or self._about == self._written_about):
             return
-        self._flushed_at = time.monotonic()
-        self._failing = True
+        try:
+            self._write_news()
+        except Exception:
+            self._failing = True
+            raise
+        self._failing = False
+
+    def _write_news(self) -> None:
         attempt = self._attempt
         if attempt is None:
             attempt = self._start_run() if self._resume_step is None else self._continue_run(self._resume_step)
         # Findings first: they are the smaller file, and the one that matters more.
         if self._findings_changed:
-            self._folder.write(files.FINDINGS, encode_findings(self._findings))
+            self._write_findings(attempt)
             self._findings_changed = False
         if self._about is not None and self._about != self._written_about:
             self._folder.write(files.about_name(attempt), encode_about(self._about))
@@ -144,7 +154,20 @@ class HistoryWriter:
             self._inherit(self._parent, attempt)
         for shelf in self._shelves:
             shelf.write(self._folder, attempt, PART_BYTES)
-        self._failing = False
+
+    def close(self) -> None:
+        """Flush, and join the small parts that are left."""
+        self.flush()
+        for shelf in self._shelves:
+            if self._attempt is not None:
+                shelf.join(self._folder, self._attempt)
+
+    def _write_findings(self, attempt: int) -> None:
+        """An attempt's own file is what a reader takes. Two attempts may be training at once."""
+        data = encode_findings(self._findings)
+        self._folder.write(files.findings_name(attempt), data)
+        if attempt >= max(files.parts_by_attempt(self._folder.entries()[0]), default=0):
+            self._folder.write(files.FINDINGS, data)
 
     def _inherit(self, parent: Parent, attempt: int) -> None:
         """It is tried once: a parent that can't be read must not cost this run its own history."""
@@ -155,7 +178,8 @@ class HistoryWriter:
                     self._folder.write(files.part_name(shelf.kind, attempt, shelf.parts_written), data)
                     shelf.parts_written += 1
         except (OSError, files.NewerFormatError) as error:
-            warn(f"{self.path} lacks steps before {parent.end}, which could not be copied from {parent.path}: {error}")
+            where = parent.folder.url
+            warn(f"{self.path} lacks steps before {parent.end}, which could not be copied from {where}: {error}")
 
     def _start_run(self) -> int:
         asked = self._folder
@@ -166,7 +190,7 @@ class HistoryWriter:
                 break
         self._folder, self._attempt = folder, 0
         with suppress(OSError):  # Only so that a healthy run shows an empty list; the first finding writes it again.
-            folder.write(files.FINDINGS, b"")
+            self._write_findings(0)
         if folder is not asked:
             warn(f"{asked.url} holds the history of another run, which is kept: this run's goes to {folder.url}")
         return 0
@@ -181,10 +205,10 @@ class HistoryWriter:
         if latest is not None and parent is not None:
             if files.marker_name(latest) in names:  # Raises if a later release has written here.
                 files.decode_marker(folder.read(files.marker_name(latest)), folder.url)
-            # The latest attempt's findings are set aside whole: a later resume may continue that attempt after all.
+            # Earlier releases kept the latest attempt's findings only in the file that this attempt takes over.
             if files.findings_name(latest) not in names:
                 current = folder.read(files.FINDINGS) if files.FINDINGS in names else b""
-                folder.write(files.findings_name(latest), current)
+                folder.claim(files.findings_name(latest), current)
             with suppress(FileNotFoundError):
                 earlier, _ = decode_findings(folder.read(files.findings_name(parent)))
                 inherited = [record for record in earlier if record["step"] < first_step]
@@ -197,4 +221,5 @@ class HistoryWriter:
             attempt += 1
         self._attempt = attempt
         self._findings[:0] = inherited
+        self._findings_changed = True
         return attempt

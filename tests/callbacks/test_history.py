@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from lit_layerstats import LayerStatsWarning, compare_runs, load_history, load_scalars, make_report
-from tests.models import Task, loader, loss_of, monitor, trainer
+from tests.models import Task, loader, loss_of, monitor, trainer, with_warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore:lit_layerstats. \\[")
 
@@ -76,14 +76,16 @@ def test_a_resume_in_a_copy_of_the_folder_leaves_the_original_whole():
     fit(16, dirpath="a", saves=True)
     before = files_of("a")
     shutil.copytree("a", "b")
-    fit(12, dirpath="b", start="step=8.ckpt")
+    with pytest.warns(LayerStatsWarning, match="abandons steps 8 to 15 of attempt 0"):
+        fit(12, dirpath="b", start="step=8.ckpt")
     assert files_of("a") == before
     assert list(load_scalars("b").step) == list(range(12))
 
 
 def test_a_resume_under_the_same_save_dir_continues_the_history_in_the_earlier_version():
     fit(12, root="logs", saves=True)
-    fit(20, root="logs", start="step=8.ckpt")
+    with pytest.warns(LayerStatsWarning, match="abandons steps 8 to 11 of attempt 0"):
+        fit(20, root="logs", start="step=8.ckpt")
     assert list(load_scalars("logs").step) == list(range(20))
     assert list(Path("logs").rglob("layerstats")) == [Path("logs/lightning_logs/version_0/layerstats")]
 
@@ -120,6 +122,39 @@ def test_a_checkpoint_follows_its_own_history_and_not_the_name_of_its_folder():
         fit(12, dirpath="run", start="step=8.ckpt")
     assert files_of("run").items() >= other.items()
     assert list(load_scalars("run/run-2").step) == [8, 9, 10, 11]
+
+
+@pytest.mark.parametrize("transfer", [shutil.move, shutil.copytree])
+def test_a_project_that_is_moved_or_copied_and_then_resumed_has_one_history(tmp_path, monkeypatch, transfer):
+    (tmp_path / "old").mkdir()
+    monkeypatch.chdir(tmp_path / "old")
+    fit(8, root="logs", saves=True)
+    monkeypatch.chdir(tmp_path)
+    transfer("old", "new")
+    before = files_of(tmp_path / "old")
+    monkeypatch.chdir(tmp_path / "new")
+    fit(12, root="logs", start="step=8.ckpt")
+    assert list(load_scalars(".").step) == list(range(12))
+    assert files_of(tmp_path / "old") == before
+
+
+@pytest.mark.parametrize(
+    ("when", "options"),
+    [
+        ({"every_n_train_steps": 3}, {"max_steps": 3}),
+        ({}, {"max_steps": -1, "max_epochs": 1}),
+        ({"save_on_train_epoch_end": False}, {"max_steps": 2, "accumulate_grad_batches": 2, "val_check_interval": 4}),
+    ],
+    ids=["a step", "an epoch", "a validation"],
+)
+def test_a_resume_from_where_the_run_ended_abandons_nothing_and_is_silent(when, options):
+    saver = ModelCheckpoint(".", "end", **when)
+    first = trainer(monitor(history=True, dirpath="run"), saver, enable_checkpointing=True, **options)
+    first.fit(Validated(), loader(), loader(count=8))
+    second = trainer(monitor(history=True, dirpath="run"), **options | {"max_steps": -1, "max_epochs": 2})
+    _, said = with_warnings(lambda: second.fit(Validated(), loader(), loader(count=8), ckpt_path="end.ckpt"))
+    scalars = load_scalars("run")
+    assert (said, scalars.attrs["abandoned"], list(scalars.step)) == ([], {}, list(range(second.global_step)))
 
 
 def test_a_numbered_folder_of_the_users_own_is_another_place_than_the_one_above_it():

@@ -1,7 +1,12 @@
-"""Snapshots and findings made by hand."""
+"""Snapshots, findings and runs whose numbers a test chooses."""
+
+import math
 
 import numpy as np
+import torch
+from torch import nn
 
+from lit_layerstats import watch
 from lit_layerstats.health.finding import Finding
 from lit_layerstats.layout.types import Scope
 from lit_layerstats.snapshot import Snapshot, SourceStats
@@ -51,3 +56,28 @@ def curve(history):
 
 def read_findings(folder):
     return Reader(StoredRun(folder)).findings()
+
+
+class Training:
+    """A plain loop under `watch`, whose losses are the numbers that a test gives it."""
+
+    def __init__(self, state=None, **options):
+        self.model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01)
+        self.watcher = watch(self.model, self.optimizer, **{"verbose": False, "checks": False} | options)
+        if state is not None:
+            self.watcher.load_state_dict(state)
+
+    def steps(self, losses):
+        for loss in losses:
+            self.optimizer.zero_grad()
+            (self.model(torch.ones(2, 4)).square().mean() * (math.nan if math.isnan(loss) else 1)).backward()
+            self.optimizer.step()
+            self.watcher.step(loss)
+        return self
+
+    def end(self):
+        """The state for a checkpoint after the last step."""
+        state = self.watcher.state_dict()
+        self.watcher.close()
+        return state

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from lit_layerstats import load_history, watch
+from lit_layerstats import load_history, load_scalars, watch
 from lit_layerstats.health.examiner import Examiner
 from lit_layerstats.storage import background, writer
 from lit_layerstats.storage.folder import Folder
@@ -59,6 +59,43 @@ def test_training_goes_on_while_the_disk_stands_still_and_nothing_is_lost(before
     before_each_part(lambda: waits.append(has_trained.wait(60)))
     train(5, has_trained.set)
     assert (waits, set(load_history("history")["step"])) == ([True] * 5, set(range(5)))
+
+
+def test_samples_and_scalars_reach_the_disk_though_nothing_follows_them(monkeypatch):
+    monkeypatch.setattr(writer, "FLUSH_SECONDS", 0.01)
+    flush, flushes = writer.HistoryWriter.flush, threading.Semaphore(0)
+    monkeypatch.setattr(writer.HistoryWriter, "flush", lambda self: (flush(self), flushes.release()))
+
+    def wait_until(is_stored):
+        while True:
+            assert flushes.acquire(timeout=60)
+            if is_stored():
+                return
+
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with watch(model, optimizer, every_n_train_steps=1, dirpath="history", verbose=False, checks=False) as watcher:
+        for step in range(13):
+            model(torch.ones(2, 4)).sum().backward()
+            optimizer.step()
+            watcher.step(float(step))
+        wait_until(lambda: set(load_history("history").step) == set(range(13)))
+        watcher.add_scalars({"val_loss": torch.tensor(0.25)})
+        wait_until(lambda: "val_loss" in load_scalars("history"))
+        scalars = load_scalars("history").set_index("step")
+    assert list(scalars.loss) == list(range(13))
+    assert scalars.val_loss.dropna().to_dict() == {12: 0.25}
+
+
+def test_a_timed_job_runs_after_those_that_were_added_while_the_disk_stood_still():
+    jobs, done, may_go_on, is_done = background.Background(), [], threading.Event(), threading.Event()
+    jobs.add(lambda: may_go_on.wait(60))
+    for number in range(20):
+        jobs.add(partial(done.append, number))
+        jobs.add_later(lambda: (done.append("timed"), is_done.set()), 0)
+    may_go_on.set()
+    assert is_done.wait(60)
+    assert done == [*range(20), "timed"]
 
 
 def test_a_failed_write_is_one_warning_and_is_tried_again(before_each_part):

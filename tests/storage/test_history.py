@@ -180,8 +180,8 @@ def test_findings_are_strict_json_and_survive_a_cut_off_line(tmp_path):
     assert (first["value"], first["reference"]) == ("NaN", "-Infinity")
     assert Finding(**second) == finding(2)
 
-    path.write_bytes(path.read_bytes()[:-9])
-    with pytest.warns(LayerStatsWarning, match=r"findings\.jsonl: 2"):
+    (tmp_path / "findings-0000.jsonl").write_bytes(path.read_bytes()[:-9])
+    with pytest.warns(LayerStatsWarning, match=r"findings-0000\.jsonl: 2"):
         (record,) = read_findings(Folder.at(tmp_path))
     assert math.isnan(record["value"])
     write(tmp_path, [5], findings=[5], resume_step=5)
@@ -249,6 +249,9 @@ def test_a_slow_runs_small_parts_are_joined_and_lose_nothing(tmp_path):
         writer.append(snapshot(step, rms=step + 1))
         writer.flush()
     assert len(list(tmp_path.glob("part-*"))) < 35
+    assert curve(load_history(tmp_path)) == {step: step + 1 for step in range(100)}
+    writer.close()
+    assert len(list(tmp_path.glob("part-*"))) == 1
     assert curve(load_history(tmp_path)) == {step: step + 1 for step in range(100)}
 
 

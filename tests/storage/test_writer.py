@@ -19,13 +19,6 @@ from tests.storage.samples import SCOPES, curve, finding, snapshot, stats, write
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(writer_module, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    return clock
-
-
-@pytest.fixture
 def disk(monkeypatch):
     """While `disk.full`, a write stops halfway."""
     disk = SimpleNamespace(full=False, failures=0)
@@ -46,18 +39,7 @@ def findings_in(path):
     return [(record["step"], record["value"]) for record in records]
 
 
-@pytest.mark.parametrize("gap", [1, 14, 29, 600])
-def test_no_sample_waits_over_30_seconds(tmp_path, clock, gap):
-    writer = HistoryWriter(str(tmp_path))
-    for step in range(90 // gap + 2):
-        clock.now += gap
-        writer.append(snapshot(step))
-        oldest_unwritten = len(curve(load_history(tmp_path)))
-        assert (step + 1 - oldest_unwritten) * gap <= 30
-    assert len(list(tmp_path.glob("*.parquet"))) <= 5
-
-
-def test_a_full_buffer_is_written_without_waiting(tmp_path, clock, monkeypatch):
+def test_a_full_buffer_is_written_without_waiting(tmp_path, monkeypatch):
     monkeypatch.setattr(writer_module, "PART_BYTES", 10_000)
     writer = HistoryWriter(str(tmp_path))
     for step in range(100):
@@ -164,7 +146,7 @@ def test_a_disk_that_is_full_from_the_start_loses_nothing_once_it_has_room(tmp_p
     assert findings_in(tmp_path) == ([(0, 1), (1, 2)] if resume_step else [(1, 2)])
 
 
-def test_a_full_disk_bounds_memory_and_is_tried_again_by_the_clock(tmp_path, disk, clock, monkeypatch):
+def test_a_full_disk_bounds_memory_and_is_tried_again_less_often(tmp_path, disk, monkeypatch):
     monkeypatch.setattr(writer_module, "PART_BYTES", 50_000)
     monkeypatch.setattr(writer_module, "BACKLOG_BYTES", 200_000)
     writer = write(tmp_path, [0])
@@ -178,10 +160,12 @@ def test_a_full_disk_bounds_memory_and_is_tried_again_by_the_clock(tmp_path, dis
     tracemalloc.stop()
     assert held < 500_000
     assert disk.failures == 1
+    assert writer.seconds_to_flush == 30
 
     disk.full = False
-    clock.now += 30
     writer.append(snapshot(1001))
+    writer.flush()
+    assert writer.seconds_to_flush == 2
     first, *kept = curve(load_history(tmp_path))
     assert first == 0
     assert kept == list(range(kept[0], 1002))
