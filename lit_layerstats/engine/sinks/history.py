@@ -83,15 +83,17 @@ class History(Sink):
             self._flush_soon()
 
     def follow(self, trail: Trail) -> None:
+        """It touches no device, and may be called from any thread."""
         if self._writer is not None:
-            self._add_trail(trail)
-            self._scalars.bring_to_host()
+            self._scalars.add_trail(trail)
+            self._last_step = max(self._last_step, trail.steps.stop - 1)
+            self._flush_soon()
 
     def write(self, snapshot: Snapshot, findings: Sequence[Finding]) -> None:
         if (writer := self._writer) is None:
             return
         if snapshot.trail is not None:
-            self._add_trail(snapshot.trail)
+            self.follow(snapshot.trail)
         self._scalars.bring_to_host()
         self._evidence.note(snapshot)
         self._note_order(snapshot)
@@ -139,11 +141,6 @@ class History(Sink):
                 "id": writer.run_id,
                 "last_step": self._last_step,
             }
-
-    def _add_trail(self, trail: Trail) -> None:
-        self._scalars.add_trail(trail)
-        self._last_step = max(self._last_step, trail.steps.stop - 1)
-        self._flush_soon()
 
     def _flush_soon(self) -> None:
         if (writer := self._writer) is not None:
