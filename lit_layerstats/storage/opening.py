@@ -36,7 +36,7 @@ def open_history(
         else:
             continued = _history_in(place, dirpath, stored["path"], run_id)
         if continued is not None:
-            _warn_of_abandoned_steps(continued, stored, first_step)
+            _warn_of_abandoned_steps(continued, stored["attempt"], first_step)
             return HistoryWriter(continued, resume_step=first_step, resume_attempt=stored["attempt"], run_id=run_id)
         try:
             original = _original(dirpath or root, stored["path"], run_id)
@@ -100,14 +100,12 @@ def _history_below(root: Folder, stored_path: str, run_id: str | None, version_d
     return root if _holds(root, run_id) else None
 
 
-def _warn_of_abandoned_steps(folder: Folder, stored: dict[str, Any], first_step: int) -> None:
+def _warn_of_abandoned_steps(folder: Folder, attempt: int | None, first_step: int) -> None:
     from lit_layerstats.storage.reader import Reader
 
-    # A checkpoint from inside a step has begun the step that its resume takes again, and that abandons nothing.
-    first_unsaved = max(first_step, stored.get("last_step", -1) + 1)
     # Damage is told to whoever loads the history.
     reader = Reader(StoredRun(folder), notify=lambda message: None)
-    if abandoned := reader.abandoned_by_resume(stored["attempt"], first_unsaved):
+    if abandoned := reader.abandoned_by_resume(attempt, first_step):
         latest = max(reader.attempts())
         warn(
             f"this run resumes at step {first_step}, and so abandons {_in_words(abandoned)} of attempt {latest}. "

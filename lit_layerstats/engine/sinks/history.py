@@ -53,7 +53,6 @@ class History(Sink):
         self._evidence = Evidence()
         self._layout: Layout | None = None
         self._keep_until = -1
-        self._last_step = -1
 
     def start(self, step: int) -> None:
         settings, results, loop = self.run.settings, self.run.results, self.run.loop
@@ -86,7 +85,6 @@ class History(Sink):
         """It touches no device, and may be called from any thread."""
         if self._writer is not None:
             self._scalars.add_trail(trail)
-            self._last_step = max(self._last_step, trail.steps.stop - 1)
             self._flush_soon()
 
     def write(self, snapshot: Snapshot, findings: Sequence[Finding]) -> None:
@@ -135,12 +133,7 @@ class History(Sink):
         try:
             self._background.finish(*jobs)
         finally:
-            self.run.results.history = {
-                "path": writer.path,
-                "attempt": writer.attempt,
-                "id": writer.run_id,
-                "last_step": self._last_step,
-            }
+            self.run.results.history = {"path": writer.path, "attempt": writer.attempt, "id": writer.run_id}
 
     def _flush_soon(self) -> None:
         if (writer := self._writer) is not None:
