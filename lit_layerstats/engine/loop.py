@@ -80,11 +80,9 @@ class Loop:
         return model
 
     def hyperparameters(self) -> Mapping[str, Any]:
-        """They may be nested, and of any type."""
-        config = getattr(model := self.bare_model(), "config", None)
-        own = getattr(model, "hparams", None)
-        given = {"config": config.to_dict()} if config is not None and hasattr(config, "to_dict") else {}
-        return given | (dict(own) if isinstance(own, Mapping) else {})
+        """Those besides the model's `hparams` and the optimizers'. They may be nested, and of any type."""
+        config = getattr(self.bare_model(), "config", None)
+        return {"config": config.to_dict()} if config is not None and hasattr(config, "to_dict") else {}
 
     def parallelism(self) -> str:
         """It differs between two runs if their ranks may hold different shards."""
