@@ -106,6 +106,56 @@ def test_an_adapter_and_an_unmerged_model_give_what_the_merged_model_gives(inspe
     assert_same(*({k: v for k, v in own.items() if not k.startswith("module/")} for own in (whole, expected)))
 
 
+def save_after_merge_adapter(model, path):
+    (model := copy.deepcopy(model)).merge_adapter()
+    torch.save(model.state_dict(), path)
+
+
+def without_modules(values):
+    return {key: value for key, value in values.items() if not key.startswith("module/")}
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (place > 2)) for place, case in enumerate(LORAS)]
+)
+def test_a_state_dict_saved_after_merge_adapter_counts_its_adapter_once(inspect, case):
+    make, config = LORAS[case]
+    save_merged(model := trained(make, config()))
+    save_after_merge_adapter(model, "after.pt")
+    found = inspect("after.pt", "--against", "base.pt", "--lora-config", "adapter")
+    assert_same(without_modules(found), without_modules(inspect("merged.pt", "--against", "base.pt")))
+
+
+def test_either_or_both_of_two_checkpoints_may_be_saved_after_merge_adapter(inspect):
+    model = trained(llama, lora())
+    for time in ("early", "late"):
+        save_merged(moved(model), f"{time}.pt")
+        save_after_merge_adapter(model, f"{time}-after.pt")
+        torch.save(model.state_dict(), f"{time}-before.pt")
+    expected = without_modules(inspect("late.pt", "--against", "early.pt"))
+    for late, early in [("after", "before"), ("before", "after"), ("after", "after")]:
+        found = inspect(f"late-{late}.pt", "--against", f"early-{early}.pt", "--lora-config", "adapter")
+        assert_same(without_modules(found), expected)
+
+
+def test_a_merge_in_bfloat16_that_rounds_away_much_of_the_change_is_recognised(inspect):
+    model = trained(lambda: llama().bfloat16(), lora(lora_alpha=0.002))
+    save_merged(model)
+    save_after_merge_adapter(model, "after.pt")
+    found = inspect("after.pt", "--against", "base.pt", "--lora-config", "adapter")
+    assert_same(without_modules(found), without_modules(inspect("merged.pt", "--against", "base.pt")))
+
+
+@pytest.mark.parametrize("pair", [("after.pt", "other.pt"), ("after.pt", "after.pt"), ("adapter", "after.pt")])
+def test_a_checkpoint_that_seems_merged_is_refused_where_the_other_cannot_confirm_it(command, pair):
+    save_after_merge_adapter(trained(llama, lora()), "after.pt")
+    torch.save(
+        {name: value + 0.02 * torch.randn_like(value) for name, value in torch.load("base.pt").items()}, "other.pt"
+    )
+    result = command("inspect", pair[0], "--against", pair[1], "--lora-config", "adapter", fails=True)
+    assert "merge_adapter()" in result.output
+
+
 def test_the_change_is_under_the_base_tensors_key_in_either_order_and_the_largest_is_named(inspect, command):
     model = trained(llama, lora())
     layer = model.base_model.model.model.layers[1].self_attn.v_proj

@@ -7,6 +7,7 @@ from lit_layerstats.storage.checkpoints import Checkpoint, CheckpointError, Cont
 from lit_layerstats.storage.inspection import adapter_names as names
 from lit_layerstats.storage.inspection.lora_settings import MERGE_IT, LoraOptions, Settings, settings_of
 from lit_layerstats.storage.inspection.matching import renaming
+from lit_layerstats.storage.inspection.merge_state import Model, already_merged, refuse_if_merged
 from lit_layerstats.storage.inspection.merging import merge, tied_weights, weight_of
 
 _SAY_THE_SCALING = "pass --lora-scaling (lora_alpha / r), or --lora-config with peft's adapter_config.json"
@@ -78,6 +79,8 @@ def _on_its_base(adapter: _Side, base: _Side) -> Pair:
     if not settings.has_scaling:
         raise CheckpointError(f"{adapter.source} is a LoRA with no config to give its scaling: {_SAY_THE_SCALING}")
     (own, notes), (frozen, more) = _split(adapter), _split(base)
+    base_settings = base.settings if base.settings.has_scaling else settings
+    refuse_if_merged(Model(base.source, frozen, base_settings))
     targets = [f"{module}.{last}" for module in own.loras for last in ("weight", "in_proj_weight")]
     rename = renaming([*targets, *own.plain], frozen.plain)
     start = frozen.plain | tied_weights(frozen.plain, own, rename)
@@ -92,7 +95,7 @@ def _on_its_base(adapter: _Side, base: _Side) -> Pair:
         )
     trained = {rename(name): saved for name, saved in own.plain.items()}
     now, adapted = merge(start | trained, own, settings, rename)
-    before = merge(start, frozen, base.settings if base.settings.has_scaling else settings)[0]
+    before = merge(start, frozen, base_settings)[0]
     note = f"The weights are {base.source} with {adapter.source} merged in, and the update is what that adds."
     return Pair(now, before, [note, *notes, *more], adapted | trained.keys())
 
@@ -109,11 +112,18 @@ def _whole_models(ours: _Side, theirs: _Side) -> Pair:
         )
         warn(f"the adapted layers have no update, since {sides[0].source} has {reason}")
         return _as_stored(ours, theirs)
-    merged, notes = [], [f"LoRA layers are merged, with the scaling from {known.origin}."]
+    notes = [f"LoRA layers are merged, with the scaling from {known.origin}."]
+    models = []
     for side in (ours, theirs):
         own, more = _split(side)
-        merged.append(merge(own.plain, own, side.settings if side.settings.has_scaling else known))
+        models.append(Model(side.source, own, side.settings if side.settings.has_scaling else known))
         notes += more
+    merged = []
+    for model, is_merged in zip(models, already_merged(*models), strict=True):
+        weights, changed = merge(model.tensors.plain, model.tensors, model.settings)
+        merged.append((model.tensors.plain if is_merged else weights, changed))
+        if is_merged:
+            notes.append(f"{model.source} was saved after merge_adapter(), so its adapter is not added again.")
     (now, adapted), (before, earlier) = merged
     return Pair(now, before, notes, adapted | set(map(renaming(before, now), earlier)))
 
