@@ -73,7 +73,8 @@ def find_problems(view: View) -> Problems:
     return problems
 
 
-def report_on(view: View, problems: Problems) -> BatchReport:
+def report_on(view: View, problems: Problems, required: str | None = None) -> BatchReport:
+    """`required` is the code of a check without which the report is not `ok`."""
     rows, length = view.ids.shape
     return BatchReport(
         view.layout,
@@ -87,4 +88,5 @@ def report_on(view: View, problems: Problems) -> BatchReport:
         problems.not_run,
         describe_conventions(view),
         Strips(view),
+        required,
     )

@@ -11,6 +11,7 @@ from lit_layerstats.batches.analysis import find_problems, report_on
 from lit_layerstats.batches.conventions import conventions_of
 from lit_layerstats.batches.influence import reached_by_gradient, routes_tokens
 from lit_layerstats.batches.model_calls import Caller, Model
+from lit_layerstats.batches.model_state import restoring
 from lit_layerstats.batches.neighbours import changeable, gaps_between, movement
 from lit_layerstats.batches.problems import Problems
 from lit_layerstats.batches.report import BatchReport
@@ -26,12 +27,13 @@ _TOKENS_FOR_SCALE = 256
 def check_isolation(model: Model, batch: object, *, atol: float | None = None, **conventions: Any) -> BatchReport:
     """`analyze_batch`, with `attention_leak` wherever a packed sequence's outputs depend on its neighbours.
 
-    Each sequence is compared with itself alone, and with itself beside other tokens. Where the outputs are random or
-    not finite, `not_run` says so.
+    Each sequence is compared with itself alone, and with itself beside other tokens. Where that can't be done, as when
+    the outputs are random or no row is packed, the report is not `ok`, and `not_run` says why.
 
     Args:
         model: Called with the batch's entries, less the labels, as keyword arguments. It must return a tensor of
-            [rows, length, ...], alone or in a tuple or mapping. Its mode, gradients and random state are kept.
+            [rows, length, ...], alone or in a tuple or mapping. Its weights, buffers, modes and gradients and the
+            random state are left as they were.
         batch: The packed batch.
         atol: The greatest difference that counts as rounding. By default it follows the outputs' size and precision.
         conventions: Those of `analyze_batch`.
@@ -48,8 +50,10 @@ def check_isolation(model: Model, batch: object, *, atol: float | None = None, *
         problems.skip(_CODE, "no row holds more than one sequence")
     else:
         problems.not_run.pop(_CODE, None)
-        _run(Caller(model, view), atol, problems)
-    return report_on(view, problems)
+        caller = Caller(model, view)
+        with restoring(caller.model):
+            _run(caller, atol, problems)
+    return report_on(view, problems, required=_CODE)
 
 
 def _run(caller: Caller, atol: float | None, problems: Problems) -> None:

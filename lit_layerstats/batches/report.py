@@ -33,15 +33,17 @@ class BatchReport:
     """By code, what the check lacked."""
     conventions: dict[str, dict[str, Any]]
     _strips: Strips | None = field(compare=False)
+    _required: str | None = None
 
     @property
     def ok(self) -> bool:
-        return not self.problems
+        """Whether no problem was found. That of `check_isolation` is also False if the check could not be made."""
+        return not self.problems and self._required not in self.not_run
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
         values = asdict(replace(self, _strips=None))
-        del values["_strips"]
+        del values["_strips"], values["_required"]
         return {"ok": self.ok, **values}
 
     def show(self, row: int = 0, *, limit: int | None = None, colour: bool | None = None) -> str:
@@ -75,9 +77,11 @@ class BatchReport:
     def _headline(self) -> str:
         counts = ", ".join(f"{code} ({count:,})" for code, count in self.problem_counts.items())
         size = f"{self.batch_size} x {self.max_length} tokens, {self.padding_frac:.1%} padding"
-        return f"A {self.layout.replace('_', '-')} batch of {size}. " + (
-            f"Problems: {counts}." if counts else "No problems."
-        )
+        if counts:
+            verdict = f"Problems: {counts}."
+        else:
+            verdict = "No problems." if self.ok else f"It could not be checked for {self._required}."
+        return f"A {self.layout.replace('_', '-')} batch of {size}. {verdict}"
 
     def _tables(self) -> list[tuple[list[str], list[list[str]]]]:
         tensors = [

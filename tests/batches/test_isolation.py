@@ -1,10 +1,13 @@
+import copy
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
 
-from lit_layerstats import check_isolation
+from lit_layerstats import check_isolation, check_wiring
 from tests.batches.samples import EOS, tiny_model
 
 PACKED = {
@@ -54,8 +57,74 @@ def test_one_huge_logit_hides_no_leak():
     assert not check_isolation(lambda input_ids: model(input_ids).index_fill(2, torch.tensor(0), -1e9), PACKED).ok
 
 
-def test_a_batch_that_is_not_packed_is_listed_as_not_run():
-    assert "one sequence" in check_isolation(Mixer(), {"input_ids": PACKED["input_ids"]}).not_run["attention_leak"]
+def test_a_batch_that_is_not_packed_is_not_ok():
+    report = check_isolation(Mixer(), {"input_ids": PACKED["input_ids"]})
+    assert (report.ok, report.to_dict()["ok"]) == (False, False)
+    assert "one sequence" in report.not_run["attention_leak"]
+    assert "could not be checked" in str(report).splitlines()[0]
+
+
+class Restless(nn.Module):
+    """Its forward pass changes its weights and buffers in several ways, in either mode."""
+
+    def __init__(self, fails=False):
+        super().__init__()
+        self.embed, self.square, self.fails = nn.Embedding(20, 4, max_norm=1), nn.Linear(4, 4), fails
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("seen", torch.zeros(4))
+
+    def forward(self, input_ids):
+        output = self.embed(input_ids)
+        self.calls += 1
+        self.seen = output.detach().sum((0, 1))
+        self.square.weight.data = self.square.weight.data.T
+        self.square.bias.requires_grad_(False)
+        if self.fails:
+            raise KeyError("in the forward pass")
+        return output
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(20, 4)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, input_ids):
+        self.calls = self.calls + 1
+        return self.embed(input_ids)
+
+
+CHECKS = {
+    "module": lambda model: check_isolation(model, ROW),
+    "method": lambda model: check_isolation(model.forward, ROW),
+    "function": lambda model: check_isolation(lambda input_ids: model(input_ids), ROW),
+    "wiring": lambda model: check_wiring(model, ROW["input_ids"].view(4, 4)),
+}
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("check", CHECKS)
+def test_a_model_that_writes_to_its_weights_and_buffers_is_left_unchanged(check, fails):
+    model = Restless(fails)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(KeyError) if fails else nullcontext():
+        CHECKS[check](model)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_that_replaces_a_buffer_is_left_unchanged():
+    model = torch.jit.script(Counting())
+    assert check_wiring(model, ROW["input_ids"].view(4, 4)) == []
+    assert model.calls == 0
+
+
+def test_a_function_leaves_the_statistics_of_a_batch_norm_in_train_mode_unchanged():
+    embed, norm = nn.Embedding(20, 4), nn.BatchNorm1d(4)
+    assert not check_isolation(lambda input_ids: norm(embed(input_ids).mT).mT, ROW).ok
+    assert (norm.num_batches_tracked, norm.running_mean.tolist()) == (0, [0, 0, 0, 0])
 
 
 def test_a_model_with_no_output_for_each_token_is_an_error():
@@ -128,7 +197,7 @@ def test_rounding_that_follows_the_routing_is_no_leak_and_hides_none():
     batch = ROW | {"input_ids": ROW["input_ids"] % 4 + ROW["input_ids"] // 9}
     assert is_cleared(check_isolation(Faint(like_experts), batch))
     report = check_isolation(torch.no_grad()(Faint(like_experts).forward), batch)
-    assert (report.ok, "float32" in report.not_run["attention_leak"]) == (True, True)
+    assert (report.problems, report.ok, "float32" in report.not_run["attention_leak"]) == ([], False, True)
     leaky = Faint(lambda x, ids: like_experts(x, ids) + from_before(x, ids))
     assert [problem.index for problem in check_isolation(leaky, batch).problems] == [6, 11]
 
@@ -176,7 +245,7 @@ def test_a_model_under_ddp_is_checked(tmp_path, monkeypatch):
 def test_dropout_inside_a_function_is_named():
     model = tiny_model("llama", attention_dropout=0.5).train()
     report = check_isolation(lambda **batch: model(**batch), ROW)
-    assert (report.problems, "dropout" in report.not_run["attention_leak"]) == ([], True)
+    assert (report.problems, report.ok, "dropout" in report.not_run["attention_leak"]) == ([], False, True)
     assert is_cleared(check_isolation(model, ROW))
 
 
@@ -184,6 +253,7 @@ def test_dropout_inside_a_function_is_named():
 def test_outputs_that_are_not_finite_are_listed_as_not_run(value):
     report = check_isolation(lambda input_ids: torch.full((*input_ids.shape, 2), value), PACKED)
     assert "NaN or infinite" in report.not_run["attention_leak"]
+    assert not report.ok
 
 
 def test_atol_is_the_limit_of_both_comparisons():

@@ -1,16 +1,65 @@
 """Putting back what a forward pass, `train()` or `eval()` changes in a model."""
 
 import random
+import threading
+import warnings
 from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
+from lit_layerstats._compat.modules import flat_group, fsdp2_mesh_size
+from lit_layerstats._compat.tensors import is_wrapper_subclass
 from lit_layerstats.batches.trial_runs import torch_random_states
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+@contextmanager
+def restoring(model: object) -> Iterator[None]:
+    """Afterwards a module is as it was. So is each module that a function has called on this thread."""
+    thread = threading.get_ident()
+    saved: set[nn.Module] = set()
+    with ExitStack() as stack:
+
+        def save(module: nn.Module, _inputs: object = None) -> None:
+            if module not in saved and threading.get_ident() == thread:
+                stack.callback(SavedState(module).restore)
+                saved.update(module.modules())
+
+        if isinstance(owner := getattr(model, "__self__", model), nn.Module):
+            save(owner)
+        else:
+            stack.enter_context(register_module_forward_pre_hook(save))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", message=".*when there are global hooks on modules")
+        yield
+
+
+@dataclass(frozen=True)
+class _SavedTensor:
+    tensor: Tensor
+    memory: Tensor
+    """What `tensor.data` was."""
+    values: Tensor
+    requires_grad: bool
+
+    def restore(self) -> None:
+        tensor, memory = self.tensor, self.memory
+        # Writing through `.data` keeps a graph that awaits its backward pass valid.
+        with torch.inference_mode(tensor.is_inference()):
+            if _place_of(tensor) != _place_of(memory):
+                tensor.data = memory
+            if not torch.equal(memory.cpu(), self.values):
+                memory.copy_(self.values)
+            if tensor.is_leaf and tensor.requires_grad != self.requires_grad:
+                tensor.requires_grad_(self.requires_grad)
 
 
 class SavedState:
@@ -22,9 +71,10 @@ class SavedState:
     def __init__(self, model: nn.Module) -> None:
         self.modes = {module: module.training for module in model.modules()}
         self._containers: dict[int, tuple[Any, Any]] = {}
-        self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        self._tensors: dict[int, _SavedTensor] = {}
         self._generators: list[tuple[Any, Any]] = []
-        self._held = {module: _own_tensors(module) for module in self.modes}
+        managed = _managed_modules(model)
+        self._held = {module: _own_tensors(module) for module in self.modes if module not in managed}
         for module, tensors in self._held.items():
             self._save(vars(module), depth=3)
             for tensor in tensors.values():
@@ -32,8 +82,10 @@ class SavedState:
 
     def _save(self, value: object, depth: int) -> None:
         if isinstance(value, Tensor):
-            if id(value) not in self._tensors and value.layout == torch.strided and not value.is_nested:
-                self._tensors[id(value)] = value, value.data, value.detach().to("cpu", copy=True)
+            is_dense = value.layout == torch.strided and not value.is_nested
+            if id(value) not in self._tensors and is_dense and not _is_managed(value):
+                values = value.detach().to("cpu", copy=True)
+                self._tensors[id(value)] = _SavedTensor(value, value.data, values, value.requires_grad)
         elif isinstance(value, _GENERATORS):
             self._generators.append((value, _state_of(value)))
         elif depth and isinstance(value, dict | list | set | deque | tuple):
@@ -47,13 +99,13 @@ class SavedState:
             if not _holds(container, content):
                 container.clear()
                 (container.update if isinstance(container, dict | set) else container.extend)(content)
-        for tensor, memory, values in self._tensors.values():
-            # Writing through `.data` keeps a graph that awaits its backward pass valid.
-            with torch.inference_mode(tensor.is_inference()):
-                if (tensor.data_ptr(), tensor.shape) != (memory.data_ptr(), memory.shape):
-                    tensor.data = memory
-                if not torch.equal(memory.cpu(), values):
-                    memory.copy_(values)
+        for module, tensors in self._held.items():
+            # A scripted module keeps its tensors outside of its attributes.
+            if isinstance(module, torch.jit.ScriptModule):
+                for name, tensor in tensors.items():
+                    setattr(module, name, tensor)
+        for saved in self._tensors.values():
+            saved.restore()
         for generator, state in self._generators:
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = state
@@ -69,7 +121,7 @@ class SavedState:
             for module, tensors in self._held.items()
             for name, now in _own_tensors(module).items()
             if now.is_floating_point() and (saved := self._tensors.get(id(tensors.get(name))))
-            if not torch.equal(now.cpu(), saved[2])
+            if not torch.equal(now.cpu(), saved.values)
         }
 
     def random_state(self) -> object:
@@ -77,6 +129,29 @@ class SavedState:
         states = torch_random_states().values()
         own = [_state_of(generator) for generator, _ in self._generators]
         return [_comparable(state) for state in (*states, *own, random.getstate(), np.random.get_state())]
+
+
+def _managed_modules(model: nn.Module) -> set[nn.Module]:
+    """Those whose weights a library gathers, loads or repacks in a forward pass.
+
+    It keeps its own account of that, which would no longer be true if the weights were put back.
+    """
+    managed: set[nn.Module] = set()
+    for module in model.modules():
+        if flat_group(module) or fsdp2_mesh_size(module):
+            managed.update(module.modules())
+        elif any(map(_is_managed, _own_tensors(module).values())):
+            managed.add(module)
+    return managed
+
+
+def _is_managed(tensor: Tensor) -> bool:
+    is_of_a_library = hasattr(tensor, "ds_id") or type(tensor).__module__.startswith("bitsandbytes")
+    return nn.parameter.is_lazy(tensor) or tensor.is_meta or is_wrapper_subclass(tensor) or is_of_a_library
+
+
+def _place_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
