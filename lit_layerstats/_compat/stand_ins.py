@@ -68,12 +68,46 @@ class StandIn:
             outer = outer.inner
 
 
+class _StackRoom:
+    """Raises Python's recursion limit by what the taps take of it, so that a module may call itself as often as ever.
+
+    It owns that raise until `give_back`. The limit of a model that is nested only as deep as usual is left alone.
+    """
+
+    _USUAL_DEPTH = 16
+    # A tap and its `around`. Before Python 3.12, calling an object that is no function counts once more.
+    _PER_TAP = 2 if sys.version_info >= (3, 12) else 3
+    # What runs below the innermost tap needs frames too, most of all when it first loads a kernel.
+    _FOR_OBSERVERS = 200
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.deepest = self._USUAL_DEPTH
+        self._added = 0
+
+    def grow(self) -> None:
+        self.deepest = self.depth
+        self._add(self._PER_TAP * self.depth + self._FOR_OBSERVERS)
+
+    def give_back(self) -> None:
+        self.deepest = self._USUAL_DEPTH
+        # Python refuses a limit under the present depth. The next call, from further out, then lowers it.
+        with suppress(RecursionError, ValueError):
+            self._add(0)
+
+    def _add(self, frames: int) -> None:
+        if frames != self._added:
+            sys.setrecursionlimit(sys.getrecursionlimit() - self._added + frames)
+            self._added = frames
+
+
 class _Tap(StandIn):
     """Stands in for the call of one module."""
 
-    def __init__(self, module: nn.Module, around: Around, leading: tuple[Any, ...]) -> None:
+    def __init__(self, module: nn.Module, around: Around, leading: tuple[Any, ...], room: "_StackRoom") -> None:
         super().__init__(module, _MODULE_SLOT, around)
         self.leading = leading
+        self.room = room
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Another thread is compiling the watched model itself.
@@ -82,7 +116,14 @@ class _Tap(StandIn):
         caller = sys._getframe(1).f_locals.get("self")
         if caller is not self.owner and isinstance(caller, nn.Module):
             return caller._call_impl(*args, **kwargs)
-        return self.around(*self.leading, self.inner or self.owner._call_impl, args, kwargs)
+        room = self.room
+        room.depth += 1
+        try:
+            if room.depth > room.deepest:
+                room.grow()
+            return self.around(*self.leading, self.inner or self.owner._call_impl, args, kwargs)
+        finally:
+            room.depth -= 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -151,6 +192,7 @@ class Attachments:
         self._hidden: list[StandIn | Listener] = []
         self._lasting: list[StandIn | Listener] = []
         self._is_lifted = False
+        self._room = _StackRoom()
 
     def is_training_thread(self) -> bool:
         """On a GPU, autograd runs the backward pass on threads of its own."""
@@ -162,7 +204,7 @@ class Attachments:
         A `partial` of a method would double the objects of each tap, which bring on full garbage collections.
         """
         TAPS.require()
-        self._add(_Tap(module, around, leading))
+        self._add(_Tap(module, around, leading, self._room))
 
     def add_listener(self, listener: Listener, modules: Iterable[nn.Module]) -> None:
         """Have `listener` come off inside compiled code and fast paths. `modules` are all that may be tapped."""
@@ -220,6 +262,7 @@ class Attachments:
             for attachment in reversed([*self._hidden, *self._lasting]):
                 attachment.take_off()
             self._hidden, self._lasting, self._is_lifted = [], [], False
+            self._room.give_back()
             if self in _OPEN:
                 _OPEN.remove(self)
                 while _SHARED and not _OPEN:

@@ -1,6 +1,7 @@
 """The hidden layers' outputs, and the gradient of the loss with respect to them."""
 
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,8 @@ from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.passes import Observer, Pass, main_tensor
 from lit_layerstats.sources.shards import is_partial, local_part
-from lit_layerstats.summary import Pool
+from lit_layerstats.sources.tally import ByPass, Pools
 from lit_layerstats.summary.deferred import MaybeDeferred, apply
-from lit_layerstats.summary.table import first_filled
 
 _PLAIN_FORWARDS = (nn.Sequential.forward, nn.Module.forward)
 
@@ -48,18 +48,18 @@ class OutputTaps(Source):
             passes.tap(self, module, before, after)
             return
 
-        def enter(arguments: Any, kind: Pass, *, is_whole: bool) -> None:
+        def enter(arguments: Any, forward: Pass, *, is_whole: bool) -> None:
             if is_whole:
                 self._called.add(row)
             elif row in self._called:
                 return
             self._entered = None if is_whole else row
             if before is not None:
-                before(arguments, kind)
+                before(arguments, forward)
 
-        def leave(output: Any, kind: Pass) -> None:
+        def leave(output: Any, forward: Pass) -> None:
             if self._entered == row:  # One activation module often ends every block.
-                after(output, kind)
+                after(output, forward)
 
         passes.tap(self, module, partial(enter, is_whole=True), after)
         passes.tap(self, ends[0], partial(enter, is_whole=False), None)
@@ -68,18 +68,22 @@ class OutputTaps(Source):
     def entry_observer(self, module: nn.Module) -> Observer | None:
         return None
 
-    def on_output(self, row: int, module: nn.Module, output: object, kind: Pass) -> None:
+    def on_output(self, row: int, module: nn.Module, output: object, forward: Pass) -> None:
         raise NotImplementedError
 
-    def mask_for(self, row: int, module: nn.Module, tensor: Tensor, kind: Pass) -> Tensor | None:
-        masks = self.step.passes.masks(kind)
-        return None if masks is None else masks.for_output(local_part(tensor), self._outputs[row].stack, module)
+    def mask_for(self, row: int, module: nn.Module, tensor: Tensor, forward: Pass) -> Tensor | None:
+        if (masks := self.step.passes.masks(forward)) is None:
+            return None
+        output = self._outputs[row]
+        # A sublayer's dimensions are in the order of its layer's, which a Linear alone doesn't show.
+        layer = self.step.training.view.layers.get(output.scope.partition("/")[0], module)
+        return masks.for_output(local_part(tensor), output.stack, layer)
 
 
 class _OutputSource(OutputTaps):
-    """Owns the summaries of one step's outputs. Those of passes without gradients are pooled apart, as a fallback.
+    """Owns the summaries of one step's outputs.
 
-    A pool has a row for each of the layout's outputs, and a last one for what enters the first layer.
+    Its table has a row for each of the layout's outputs, and a last one for what enters the first layer.
     """
 
     def __init__(self, plan: Plan, view: ModelView) -> None:
@@ -89,10 +93,9 @@ class _OutputSource(OutputTaps):
 
     def clear(self) -> None:
         super().clear()
-        self._pools: dict[Pass, Pool] = {}
-        self._seen: dict[int, None] = {}
+        self._pools: Pools | None = None
 
-    def add(self, row: int, kind: Pass, tensor: Tensor, mask: Tensor | None, scale: Any = None) -> None:
+    def add(self, row: int, forward: Pass, tensor: Tensor, mask: Tensor | None, scale: Any = None) -> None:
         """Summarize at once, since an in-place op may follow."""
         if not (is_plain := type(tensor) is Tensor) and is_partial(tensor):
             self.plan.notices.warn(
@@ -100,17 +103,12 @@ class _OutputSource(OutputTaps):
                 f"`{self.name}` is left out where it is a Partial DTensor: summing it over ranks would send all of it",
             )
             return
-        if kind not in self._pools:
-            self._pools[kind] = Pool(len(self._outputs) + 1, histograms=self.step.histograms, device=self.plan.device)
-        self._seen[row] = None
-        self._pools[kind].add(row, tensor if is_plain else local_part(tensor), mask, scale)
+        if self._pools is None:
+            self._pools = Pools(len(self._outputs) + 1, histograms=self.step.histograms, device=self.plan.device)
+        self._pools.add(row, forward, tensor if is_plain else local_part(tensor), mask, scale)
 
     def pooled(self) -> MaybeDeferred | None:
-        """Each row from the passes with gradients, or from the others where there was none."""
-        tables = [self._pools[kind].deferred_table() for kind in Pass if kind in self._pools]
-        if len(tables) < 2:
-            return tables[0] if tables else None
-        return apply(first_filled, *tables[:2])
+        return None if self._pools is None else self._pools.table()
 
     def end_step(self) -> None:
         if (table := self.pooled()) is not None:
@@ -154,16 +152,20 @@ class Act(_OutputSource):
         self._entry = self.declare(Merge.SUMMARIES, 1, scopes=(Scope("entry", "layer", (0,)),))
         self._order = self.declare(Merge.MAX, len(self._outputs))
 
+    def clear(self) -> None:
+        super().clear()
+        self._clock = count(1)
+        self._firsts = ByPass[int](min)
+
     def entry_observer(self, module: nn.Module) -> Observer:
         return partial(self.on_output, len(self._outputs), module)
 
-    def on_output(self, row: int, module: nn.Module, output: object, kind: Pass) -> None:
-        if kind is not Pass.TRAINING:
-            trained = self._pools.get(Pass.TRAINING)
-            if kind is Pass.RECOMPUTATION or (trained and row in trained.used):
-                return
+    def on_output(self, row: int, module: nn.Module, output: object, forward: Pass) -> None:
+        if forward is Pass.RECOMPUTATION or (self._pools and not self._pools.wants(row, forward)):
+            return
         if (tensor := main_tensor(output)) is not None and not (row == len(self._outputs) and is_partial(tensor)):
-            self.add(row, kind, tensor, self.mask_for(row % len(self._outputs), module, tensor, kind))
+            self.add(row, forward, tensor, self.mask_for(row % len(self._outputs), module, tensor, forward))
+            self._firsts.add(row, forward, next(self._clock))
 
     def end_step(self) -> None:
         if (table := self.pooled()) is None:
@@ -172,7 +174,8 @@ class Act(_OutputSource):
         self._entry.value = apply(lambda rows: rows[-1:], table)
         if self.plan.ranks.rank == 0:  # Its order stands for all, so that the checks say the same on every rank.
             places = np.zeros(len(self._outputs) + 1)
-            places[list(self._seen)] = np.arange(1, len(self._seen) + 1)
+            firsts = self._firsts.counted()
+            places[sorted(firsts, key=firsts.__getitem__)] = np.arange(1, len(firsts) + 1)
             self._order.value = places[:-1]
 
     def interpret(self, merged: Merged) -> Reading:
@@ -193,11 +196,11 @@ class ActGrad(_OutputSource):
         self._hooks: list[Any] = []
         self._scale: Tensor | float | None = None
 
-    def on_output(self, row: int, module: nn.Module, output: object, kind: Pass) -> None:
+    def on_output(self, row: int, module: nn.Module, output: object, forward: Pass) -> None:
         # Of a checkpointed layer's two outputs, only one ever gets a gradient.
         if (tensor := main_tensor(output)) is not None and tensor.requires_grad:
             shape = None if tensor.is_nested else tensor.shape
-            hook = partial(self._on_gradient, row, shape, self.mask_for(row, module, tensor, kind))
+            hook = partial(self._on_gradient, row, shape, self.mask_for(row, module, tensor, forward))
             self._hooks.append(hookable(tensor).register_hook(hook))
 
     @outside_the_compiler
@@ -208,7 +211,8 @@ class ActGrad(_OutputSource):
 
     def _add_gradient(self, row: int, shape: torch.Size | None, mask: Tensor | None, gradient: Tensor) -> None:
         is_of_base = shape is not None and gradient.shape != shape
-        self.add(row, Pass.TRAINING, gradient.reshape(shape) if is_of_base and shape else gradient, mask, self._scale)
+        own = gradient.reshape(shape) if is_of_base and shape else gradient
+        self.add(row, self.step.passes.ledger.backward, own, mask, self._scale)
 
     def before_backward(self, loss: Tensor | None) -> None:
         if loss is None:

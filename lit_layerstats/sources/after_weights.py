@@ -64,7 +64,7 @@ class AfterWeights(Source):
                 last = row, -1 - len(vars(module).get("kernel_size", ())), module
                 yield module, partial(AfterWeights._on_weighted, source, last)
 
-    def _on_weighted(self, last: tuple[int, int, nn.Module], output: object, kind: Pass) -> None:
+    def _on_weighted(self, last: tuple[int, int, nn.Module], output: object, forward: Pass) -> None:
         self.last = last
 
     def hear_everywhere(self, functions: Iterable[Any], handler: Handler) -> None:
@@ -76,8 +76,8 @@ class AfterWeights(Source):
             if id(module) not in leaves or not any(True for _ in module.parameters(recurse=False)):
                 passes.listen_in(self, module, _ignore, _ignore)
 
-    def mask_for(self, row: int, module: nn.Module, output: Tensor, kind: Pass) -> Tensor | None:
-        masks, tensor = self.step.passes.masks(kind), self.plan.layout.tensors[row]
+    def mask_for(self, row: int, module: nn.Module, output: Tensor, forward: Pass) -> Tensor | None:
+        masks, tensor = self.step.passes.masks(forward), self.plan.layout.tensors[row]
         if masks is None:
             return None
         layer = self.step.training.view.layers.get(tensor.parent, module)

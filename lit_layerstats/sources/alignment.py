@@ -1,36 +1,175 @@
-"""Fits a batch's padding mask to a layer's output."""
+"""Chooses the padding mask that describes a layer's output, and fits it to that output."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from lit_layerstats._compat.autograd import without_transforms
 from lit_layerstats._warnings import Notices
-from lit_layerstats.batches.containers import Key
+from lit_layerstats.batches.containers import Key, fields_of, find_holders
 from lit_layerstats.batches.padding import find_decoder_mask, find_padding_mask, list_padding_masks
 from lit_layerstats.sources.agreement import Ranks
+from lit_layerstats.sources.mask_reading import Mask, MaskReader, Side, known_mask, side_of, torchs_mask
 from lit_layerstats.summary.table import move
 
 _ENCODER, _DECODER = (re.compile(rf"(?<![a-z]){short}(?![a-z])|{short}oder", re.IGNORECASE) for short in ("enc", "dec"))
 _VISION = re.compile(r"vision|visual|image|img", re.IGNORECASE)
+_DEEPEST = 3
+
+
+@dataclass
+class MaskFinder:
+    """Finds the masks of each batch, and warns where activations may include padding all the same."""
+
+    key: Key | None
+    ranks: Ranks
+    stacks: Collection[str]
+    notices: Notices
+    reader: MaskReader = field(default_factory=MaskReader)
+
+    def __call__(self, batch: object) -> "BatchMasks":
+        return BatchMasks(batch, self)
+
+    def warn(self, masks: "BatchMasks") -> None:
+        """Once the batch has run, since its modules may be given masks that it doesn't hold."""
+        if masks.doubt is not None and not masks.has_used_a_call:
+            self.notices.warn(*masks.doubt)
+        if masks.misfits:
+            self.notices.warn(
+                "mask shape",
+                f"the batch's padding mask fits no output of the {masks.misfits[0]}_* layers, so they include padding. "
+                "Put a mask of the outputs' [batch, length] into the batch, and name it with mask_key",
+            )
 
 
 class BatchMasks:
-    """Owns the masks of one micro-batch, and the forms in which they have fitted its outputs."""
+    """Owns the masks of one micro-batch. Of those that a stack of layers has, an output gets the first that fits it.
 
-    def __init__(self, batch: object, mask_key: Key | None, ranks: Ranks, stacks: Collection[str]) -> None:
-        self._ranks = ranks
-        self.mask = find_padding_mask(batch, mask_key)
-        has_encoder = any(_ENCODER.search(s) and not (_DECODER.search(s) or _VISION.search(s)) for s in stacks)
-        self._masks: dict[str, Tensor | None] = dict.fromkeys(stacks, self.mask)
-        for stack in stacks if len(stacks) > 1 else ():
-            if _DECODER.search(stack) and has_encoder:
-                self._masks[stack] = find_decoder_mask(batch)
-            elif _VISION.search(stack):
-                self._masks[stack] = None
+    First comes the one that torch's own attention was given there, then the batch's, then those in the arguments of the
+    layer and of the modules around it. A mask whose polarity is only inferred gives way to one that is certain.
+    """
+
+    def __init__(self, batch: object, finder: MaskFinder) -> None:
+        self._ranks = finder.ranks
+        self._reader = finder.reader
+        self._stacks = stacks = finder.stacks
+        self._has_encoder = len(stacks) > 1 and any(
+            _ENCODER.search(stack) and not (_DECODER.search(stack) or _VISION.search(stack)) for stack in stacks
+        )
+        self.doubt: tuple[str, str] | None = None
+        """The topic and the words of a warning about the batch."""
+        self.has_used_a_call = False
+        self._of_torch: dict[str, Mask | None] = {}
+        self._of_calls: dict[str, dict[str, Mask]] = {stack: {} for stack in (*stacks, "")}
+        self._last_named: Mask | None = None
         self._fitted: dict[str, bool] = {}
-        self._forms: dict[tuple[object, ...], Tensor | None] = {}
+        self._of_batch = self._read_batch(batch, finder.key)
+
+    def _read_batch(self, batch: object, key: Key | None) -> dict[str, Mask | None]:
+        main = known_mask(find_padding_mask(batch)) if key is None else self._under_key(batch, key)
+        if key is None and len(names := list_padding_masks(batch)) > 1:
+            used = "none is used" if main is None else "the plain attention_mask is used for every pass"
+            self.doubt = (
+                "masks",
+                f"the batch has several padding masks ({', '.join(names)}) and {used}, so activations may include "
+                "padding: name the one that fits with mask_key",
+            )
+        if key is not None and main is None:
+            self.doubt = "mask_key", f"a batch has no mask under mask_key={key!r}, so activations include its padding"
+        fields, found = _named_fields(batch), dict[str, Mask | None]()
+        for stack in (*self._stacks, ""):
+            if self._has_encoder and _DECODER.search(stack):
+                own = main if side_of(key) is Side.TARGET else self._named(stack, fields, "")
+                found[stack] = own or known_mask(find_decoder_mask(batch))
+            elif len(self._stacks) > 1 and _VISION.search(stack):
+                found[stack] = None
+            elif self._has_encoder and side_of(key) is Side.TARGET:
+                found[stack] = self._named(stack, fields, "")
+            else:
+                found[stack] = main or self._named(stack, fields, "")
+        if not any(found.values()) and len(fields_with_masks := [name for name in fields if "pad" in str(name)]) > 1:
+            self.doubt = self.doubt or (
+                "masks",
+                f"the batch has several padding masks ({', '.join(fields_with_masks)}) and none is used, so "
+                "activations may include padding: name the one that fits with mask_key",
+            )
+        return found
+
+    def _under_key(self, batch: object, key: Key) -> Mask | None:
+        if "attention_mask" in str(key) or key == "sequence_ids":
+            return known_mask(find_padding_mask(batch, key))
+        if len(holders := find_holders(batch, (key,))) != 1:
+            return None
+        fields = fields_of(holders[0])
+        given = fields[key]
+        if isinstance(key, str) and "pad" in key and (mask := self._reader.by_name(key, fields, "")) is not None:
+            return mask
+        # A flat mask stands beside rows of features, and lengths beside token ids or a batch of sequences.
+        has_sequences = any(isinstance(x, Tensor) and x.dim() > 1 + x.is_floating_point() for x in fields.values())
+        if (has_sequences or "len" in str(key)) and (mask := self._reader.of_lengths(key, fields)) is not None:
+            return mask
+        if (marked := find_padding_mask(batch, key)) is None or given.dim() > 2:
+            return known_mask(marked)
+        return self._reader.of_unnamed(marked, f"mask_key={key!r}", is_boolean=given.dtype == torch.bool)
+
+    def _named(self, stack: str, fields: Mapping[Any, Any], place: str) -> Mask | None:
+        """The mask or the lengths among `fields` that are for `stack`. Masks come before lengths."""
+        names = [name for name, value in fields.items() if value is not None and side_of(name) is not None]
+        names.sort(key=lambda name: "pad" not in name)
+        for side in self._sides(stack, {side_of(name) for name in names if "pad" in name}) if names else ():
+            for name in (name for name in names if side_of(name) is side):
+                # Layer after layer is given the same one, which need be read only once.
+                if "pad" in name and self._last_named is not None and self._last_named.given is fields[name]:
+                    return self._last_named
+                if (mask := self._reader.by_name(name, fields, place)) is not None:
+                    self._last_named = mask
+                    return mask
+        return None
+
+    def _sides(self, stack: str, present: Collection[Side | None]) -> tuple[Side, ...]:
+        """Whose masks may describe the outputs of `stack`, the likeliest first. `present` have a mask."""
+        if _DECODER.search(stack):
+            return (Side.TARGET,) if self._has_encoder else (Side.TARGET, Side.OWN)
+        if _ENCODER.search(stack):
+            return Side.OWN, Side.SOURCE
+        if Side.TARGET not in present:  # Lengths of a target may be the labels', as for a CTC loss.
+            return Side.OWN, Side.SOURCE
+        # With a source and a target, nothing says which of them these layers work on.
+        return (Side.OWN,) if Side.SOURCE in present else (Side.OWN, Side.TARGET)
+
+    def note_torchs_mask(self, stack: str, given: object) -> None:
+        """A self-attention of torch's own in `stack` is given this `key_padding_mask`, which may be None."""
+        stack = self._known(stack)
+        given = without_transforms(given) if isinstance(given, Tensor) else None
+        if (earlier := self._of_torch.get(stack)) is None or earlier.given is not given:
+            self._of_torch[stack] = torchs_mask(given)
+
+    def note_call(self, path: str, stacks: Iterable[str], arguments: Mapping[str, Any]) -> None:
+        """The module at `path`, which is or holds layers of `stacks`, is called with these arguments."""
+        has_name = any(map(side_of, arguments))
+        for stack in map(self._known, stacks):
+            calls = self._of_calls[stack]
+            if path in calls:  # It is called again, so all that it was given or has handed on is out of date.
+                paths = list(calls)
+                for stale in paths[paths.index(path) :]:
+                    del calls[stale]
+            is_foreign = not path and len(self._stacks) > 1 and _VISION.search(stack)
+            if has_name and not is_foreign and (mask := self._named(stack, arguments, path)) is not None:
+                calls[path] = mask
+
+    def _known(self, stack: str) -> str:
+        """What stands outside the layers shares the masks of a model's only stack."""
+        if stack in self._stacks:
+            return stack
+        return next(iter(self._stacks)) if len(self._stacks) == 1 else ""
+
+    def _candidates(self, stack: str) -> list[Mask]:
+        masks = [self._of_torch.get(stack), self._of_batch[stack], *reversed(self._of_calls[stack].values())]
+        return sorted((mask for mask in masks if mask is not None), key=lambda mask: not mask.is_certain)
 
     @property
     def misfits(self) -> list[str]:
@@ -38,33 +177,42 @@ class BatchMasks:
         return [stack for stack, has_fitted in self._fitted.items() if not has_fitted]
 
     def for_output(self, output: Tensor, stack: str, module: nn.Module) -> Tensor | None:
-        """A mask that broadcasts to `output`, or None if it has no padding that the batch describes."""
-        if output.is_nested or (mask := self._masks.get(stack, self.mask)) is None:
+        """A mask that broadcasts to `output`, or None if it has no padding that is described."""
+        if output.is_nested or not (candidates := self._candidates(known := self._known(stack))):
             return None
         # Only where the first two dimensions are of one length does the module decide which is the batch.
         shape = output.shape
-        key = stack, shape, output.device, shape[0] == shape[1] and is_sequence_first(module)
-        if key not in self._forms:
-            fitted = self._fit(mask, output, stack, module)
-            self._forms[key] = None if fitted is None else move(fitted, output.device)
-        return self._forms[key]
+        key = shape, output.device, shape[0] == shape[1] and is_sequence_first(module)
+        for mask in candidates:
+            if key not in mask.forms:
+                fitted = None if mask.real is None else self._fit(mask.real, output, module)
+                mask.forms[key] = None if fitted is None else move(fitted, output.device)
+            if mask.forms[key] is not None:
+                self._note_use(known, mask)
+                return mask.forms[key]
+        if output.dim() > 2 and stack in self._stacks:
+            self._fitted.setdefault(stack, False)
+        return None
 
     def for_tokens(self, stack: str, rows: int, length: int) -> Tensor | None:
-        """The stack's mask as `[rows, length]`, if it is of that shape."""
-        mask = self._masks.get(stack, self.mask)
-        fits = mask is not None and len(mask) == rows and mask.shape[1] - length in (0, 1)
-        return mask[:, :length] if fits and mask is not None else None
+        """The stack's mask as `[rows, length]`, if it has one of that shape."""
+        for mask in self._candidates(known := self._known(stack)):
+            if (real := mask.real) is not None and len(real) == rows and real.shape[1] - length in (0, 1):
+                self._note_use(known, mask)
+                return real[:, :length]
+        return None
 
-    def _fit(self, mask: Tensor, output: Tensor, stack: str, module: nn.Module) -> Tensor | None:
+    def _note_use(self, stack: str, mask: Mask) -> None:
+        self._fitted[stack] = True
+        self.has_used_a_call |= mask is not self._of_batch[stack]
+
+    def _fit(self, mask: Tensor, output: Tensor, module: nn.Module) -> Tensor | None:
         # A causal model is often fed all tokens but the last.
         parts = [part for whole in (mask, mask[:, :-1]) for part in (whole, *self._own_part(whole))]
         for fit in (_fit_leading, _fit_after_channels):
             for part in parts:
                 if (fitted := fit(part, output, module)) is not None:
-                    self._fitted[stack] = True
                     return fitted
-        if output.dim() > 2 and stack in self._masks:
-            self._fitted.setdefault(stack, False)
         return None
 
     def _own_part(self, mask: Tensor) -> tuple[Tensor, ...]:
@@ -73,37 +221,14 @@ class BatchMasks:
         return mask.chunk(size, dim=1)[self._ranks.rank % size :][:1] if size > 1 else ()
 
 
-@dataclass(frozen=True)
-class MaskFinder:
-    """Finds the masks of each batch, and warns where activations may include padding all the same."""
-
-    key: Key | None
-    ranks: Ranks
-    stacks: Collection[str]
-    notices: Notices
-
-    def __call__(self, batch: object) -> BatchMasks:
-        masks = BatchMasks(batch, self.key, self.ranks, self.stacks)
-        if self.key is None and len(names := list_padding_masks(batch)) > 1:
-            used = "none is used" if masks.mask is None else "the plain attention_mask is used for every pass"
-            self.notices.warn(
-                "masks",
-                f"the batch has several padding masks ({', '.join(names)}) and {used}, so activations may include "
-                "padding: name the one that fits with mask_key",
-            )
-        if self.key is not None and masks.mask is None:
-            self.notices.warn(
-                "mask_key", f"a batch has no mask under mask_key={self.key!r}, so activations include its padding"
-            )
-        return masks
-
-    def warn_of_misfits(self, masks: BatchMasks) -> None:
-        if masks.misfits:
-            self.notices.warn(
-                "mask shape",
-                f"the batch's padding mask fits no output of the {masks.misfits[0]}_* layers, so they include padding. "
-                "Put a mask of the outputs' [batch, length] into the batch, and name it with mask_key",
-            )
+def _named_fields(batch: object) -> Mapping[Any, Any]:
+    """The entries of the outermost container with a name for padding. There are none for batches side by side."""
+    level = [fields_of(batch)]
+    for _ in range(_DEEPEST):
+        if holders := [fields for fields in level if any(map(side_of, fields))]:
+            return holders[0] if len(holders) == 1 else {}
+        level = [inner for fields in level for value in fields.values() if (inner := fields_of(value))]
+    return {}
 
 
 def _fit_leading(mask: Tensor, output: Tensor, module: nn.Module) -> Tensor | None:

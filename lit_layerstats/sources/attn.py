@@ -36,7 +36,7 @@ class _Call:
 
     site: int
     module: nn.Module
-    kind: Pass
+    forward: Pass
     shape: tuple[int, ...]
     """Of its input; empty if that isn't known."""
     softmaxes: SoftmaxFinder
@@ -88,14 +88,14 @@ class Attn(Source):
             if (root := inventory.modules.get(path)) is not None:
                 passes.listen_in(self, root, partial(self._enter, index, root), self._calls.pop)
 
-    def _enter(self, site: int, module: nn.Module, arguments: Any, kind: Pass) -> None:
+    def _enter(self, site: int, module: nn.Module, arguments: Any, forward: Pass) -> None:
         x = main_tensor(arguments)
         shape = () if x is None or x.is_nested else tuple(x.shape)
-        self._calls.append(_Call(site, module, kind, shape, SoftmaxFinder()))
+        self._calls.append(_Call(site, module, forward, shape, SoftmaxFinder()))
         self._entered.add(_owner(self._sites[site]))
 
     def _is_wanted(self) -> bool:
-        return bool(self._calls) and self._totals.wants(self._calls[-1].site, self._calls[-1].kind)
+        return bool(self._calls) and self._totals.wants(self._calls[-1].site, self._calls[-1].forward)
 
     def _rows(self, queries: int) -> int | None:
         """The size of the batch, from the module's input."""
@@ -113,9 +113,9 @@ class Attn(Source):
     def _on_multihead(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         self._read_multihead(calls.of_multihead(args, kwargs))
 
-    def _on_module(self, module: nn.MultiheadAttention, arguments: Any, kind: Pass) -> None:
+    def _on_module(self, module: nn.MultiheadAttention, arguments: Any, forward: Pass) -> None:
         """Nothing listens inside a module that may take its fast path, so its arguments are read instead."""
-        if may_take_fast_path(module) and kind is not Pass.RECOMPUTATION:
+        if may_take_fast_path(module) and forward is not Pass.RECOMPUTATION:
             self._read_multihead(calls.of_module(module, *arguments))
 
     def _read_multihead(self, given: calls.Arguments) -> None:
@@ -143,7 +143,7 @@ class Attn(Source):
             return
         # Heads may be modules of their own. Calls of many heads each are parts of one sequence, or of one batch.
         call.next_head += parts if heads == 1 else 0
-        masks = self.step.passes.masks(call.kind)
+        masks = self.step.passes.masks(call.forward)
         most = _QUERIES_AS_EVIDENCE if self.is_evidence else plan.request.attention_queries
         real = None if masks is None else masks.for_tokens(self._sites[call.site].stack, rows, queries)
         shown = (c.real for c in reversed(self._calls[-2:]) if c.real is not None and c.real.shape == (rows, queries))
@@ -156,8 +156,8 @@ class Attn(Source):
             )
         with without_autocast(scores.device):
             largest, sums = by_head(scores, None if real is None else move(real, scores.device), most)
-        self._maxima.add(call.site, call.kind, largest, first)
-        self._totals.add(call.site, call.kind, sums.T * (parts / plan.ranks.tensor_parallel_size), 2 * first)
+        self._maxima.add(call.site, call.forward, largest, first)
+        self._totals.add(call.site, call.forward, sums.T * (parts / plan.ranks.tensor_parallel_size), 2 * first)
 
     def _part_of_heads(self, scores: Scores, original: Tensor) -> tuple[int, int]:
         """Which part of the heads this rank has under tensor parallelism, and of how many."""

@@ -16,8 +16,7 @@ from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.passes import Pass, main_tensor
 from lit_layerstats.sources.shards import cut_of, is_partial, local_part
-from lit_layerstats.sources.tally import Tally
-from lit_layerstats.summary import Pool
+from lit_layerstats.sources.tally import Pools, Tally
 
 # Where logits are found, the surest first: under that name in what the model returns, in the head's output, and in a
 # returned tensor that is as wide as the vocabulary, for a model that multiplies by its embedding itself.
@@ -40,7 +39,7 @@ class Logits(Source):
         self._vocabularies = {(t.shape or (0,))[0] for t in plan.layout.tensors if _is_embedding(t.path, view)}
 
     def clear(self) -> None:
-        self._pools: dict[tuple[Pass, int], Pool] = {}
+        self._pools: dict[int, Pools] = {}
         self._sums = [Tally(Merge.SUM, [2], self.plan.device) for _ in _WAYS]
         self._has_read = False
 
@@ -54,13 +53,13 @@ class Logits(Source):
                 called = view.inventory.modules[path] if path else module
                 passes.tap(self, called, self._on_entry, partial(self._on_return, module))
 
-    def _on_head(self, module: nn.Module, output: object, kind: Pass) -> None:
-        self._read(_HEAD, module, main_tensor(output), kind)
+    def _on_head(self, module: nn.Module, output: object, forward: Pass) -> None:
+        self._read(_HEAD, module, main_tensor(output), forward)
 
-    def _on_entry(self, arguments: Any, kind: Pass) -> None:
+    def _on_entry(self, arguments: Any, forward: Pass) -> None:
         self._has_read = False
 
-    def _on_return(self, module: nn.Module, output: Any, kind: Pass) -> None:
+    def _on_return(self, module: nn.Module, output: Any, forward: Pass) -> None:
         """Of the wrappers that hand the same logits on, the innermost counts."""
         if self._has_read:
             return
@@ -73,29 +72,29 @@ class Logits(Source):
         )
         if isinstance(named, Tensor) or is_wide:
             self._has_read = True
-            self._read(_NAMED if isinstance(named, Tensor) else _WIDE, module, tensor, kind)
+            self._read(_NAMED if isinstance(named, Tensor) else _WIDE, module, tensor, forward)
 
     def _widths(self) -> set[int]:
         """Of the hidden states, which an inner module returns."""
         return {t.shape[-1] for t in self.plan.layout.tensors if t.parent == "embedding" and t.shape}
 
-    def _read(self, way: int, module: nn.Module, tensor: Tensor | None, kind: Pass) -> None:
-        if tensor is None or tensor.is_nested or is_partial(tensor) or not self._sums[way].wants(0, kind):
+    def _read(self, way: int, module: nn.Module, tensor: Tensor | None, forward: Pass) -> None:
+        if tensor is None or tensor.is_nested or is_partial(tensor) or not self._sums[way].wants(0, forward):
             return
-        self._best = min(self._best, way) if kind is Pass.TRAINING else self._best
-        masks, own = self.step.passes.masks(kind), local_part(tensor)
+        self._best = min(self._best, way) if forward.has_gradients else self._best
+        masks, own = self.step.passes.masks(forward), local_part(tensor)
         mask = None if masks is None else masks.for_output(own, self._stack, module)
-        if (kind, way) not in self._pools:
-            self._pools[kind, way] = Pool(1, histograms=self.step.histograms, device=self.plan.device)
-        self._pools[kind, way].add(0, own, mask)
+        if way not in self._pools:
+            self._pools[way] = Pools(1, histograms=self.step.histograms, device=self.plan.device)
+        self._pools[way].add(0, forward, own, mask)
         if self._is_split(tensor):
             self.plan.notices.warn("log_z", "`log_z` is left out, since each rank has only a part of the vocabulary")
-            self._sums[way].add(0, kind, own.new_zeros(2))
+            self._sums[way].add(0, forward, own.new_zeros(2))
         elif own.numel():
             head = self.step.training.view.inventory.bare_modules.get(self._head or "")
             if own.dim() > 2 and own.shape[1] == getattr(head, "out_channels", None):  # Its classes are its channels.
                 own, mask = own.movedim(1, -1), None if mask is None else mask.movedim(1, -1)
-            self._sums[way].add(0, kind, _log_z_sums(own, mask))
+            self._sums[way].add(0, forward, _log_z_sums(own, mask))
 
     def _is_split(self, tensor: Tensor) -> bool:
         if self.plan.ranks.tensor_parallel_size == 1 or cut_of(tensor, tensor.dim() - 1):
@@ -106,8 +105,8 @@ class Logits(Source):
 
     def end_step(self) -> None:
         if self._pools:
-            kind, way = min(self._pools)
-            self._table.value = self._pools[kind, way].deferred_table()
+            way = min(self._pools, key=lambda way: (self._pools[way].standing, way))
+            self._table.value = self._pools[way].table()
             self._log_z.value = self._sums[way].result()
 
     def interpret(self, merged: Merged) -> Reading:

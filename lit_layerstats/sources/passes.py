@@ -1,7 +1,7 @@
-"""Shows sources the calls of modules, and tells them what kind of pass each call is part of."""
+"""Shows sources the calls of modules, and tells them which forward pass each call is part of."""
 
 from collections.abc import Callable, Iterable, Mapping
-from enum import IntEnum
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,18 +14,12 @@ from lit_layerstats._compat.modules import running_ddp
 from lit_layerstats._compat.stand_ins import TAPS, Attachments, is_in_graph_task
 from lit_layerstats._guard import Guard
 from lit_layerstats.sources.alignment import BatchMasks, MaskFinder
+from lit_layerstats.sources.ledger import Ledger
+from lit_layerstats.sources.ledger import Pass as Pass
 from lit_layerstats.sources.training import Training
 
-
-class Pass(IntEnum):
-    TRAINING = 1
-    WITHOUT_GRADIENTS = 2
-    """A reference model's, or a preview."""
-    RECOMPUTATION = 3
-    """Activation checkpointing's second run of a layer."""
-
-
 Observer = Callable[[Any, Pass], None]
+_NO_CONTEXT = nullcontext()
 
 
 class Reader(Protocol):
@@ -33,33 +27,58 @@ class Reader(Protocol):
     failed: bool
 
 
+class _Watched:
+    """All who look at the calls of one module. They share one tap, which keeps the call stack short."""
+
+    __slots__ = ("argument_names", "is_listened_in", "is_outer", "module", "observers")
+
+    def __init__(self, module: nn.Module, *, is_outer: bool) -> None:
+        self.module = module
+        self.is_outer = is_outer
+        """Whether it is the model, or a module around the layers."""
+        self.observers: list[tuple[Reader, Observer | None, Observer | None, Callable[[], object] | None]] = []
+        """Each with what is shown the arguments and the output, and for a listener what follows the call."""
+        self.is_listened_in = False
+        self.argument_names: tuple[str, ...] | None = None
+        """Set where the arguments of a call may be the batch."""
+
+
 class Passes:
     """Owns the taps and the padding masks of one step. `close` takes the taps off."""
 
     def __init__(self, training: Training, find_masks: MaskFinder, guard: Guard) -> None:
         self.attachments = Attachments()
-        self._training, self._find_masks, self._guard = training, find_masks, guard
+        self.ledger = Ledger(self.attachments)
+        self._training = training
+        self.find_masks = find_masks
+        self._guard = guard
+        self._outer = set(map(id, training.view.outer_modules))
+        self._watched: dict[int, _Watched] = {}
         self._masks: BatchMasks | None = None
         self._listener: Listener | None = None
-        self.heard_in = Pass.TRAINING
-        """The kind of pass of the innermost module that is listened in, even while that turns gradients off."""
-        self._depth = 0
+        self._on_batch: Any = None
+        self._on_error: Any = None
+        self._is_in_batch = False
+        self._is_in_layer = False
+        self._training_leaf: nn.Module | None = None
+        self.heard_in = Pass.RECOMPUTATION
+        """The pass of the innermost module that is listened in, even while that turns gradients off."""
         self.is_over = False
         """Whether later passes of this step no longer count."""
 
     def tap(self, reader: Reader, module: nn.Module, before: Observer | None, after: Observer | None) -> None:
-        """`before` is shown the arguments of each call of `module`, and `after` its output."""
-        self.attachments.tap(module, Passes._around, self, reader, before, after)
+        """`before` is shown the arguments of each call of `module`, and `after` its output.
 
-    def _around(self, reader: Reader, before: Any, after: Any, call: Any, args: Any, kwargs: Any) -> Any:
-        if (kind := self.kind()) is None:
-            return call(*args, **kwargs)
-        if before is not None:
-            self.observe(reader, before, (args, kwargs), kind)
-        output = call(*args, **kwargs)
-        if after is not None:
-            self.observe(reader, after, output, kind)
-        return output
+        Whoever taps a module last is the first to see its arguments, and the last to see its output.
+        """
+        self._watch(module).observers.append((reader, before, after, None))
+
+    def _watch(self, module: nn.Module) -> _Watched:
+        if (watched := self._watched.get(id(module))) is None:
+            watched = _Watched(module, is_outer=id(module) in self._outer)
+            self.attachments.tap(module, Passes._around, self, watched)
+            self._watched[id(module)] = watched
+        return watched
 
     def hear(self, reader: Reader, functions: Iterable[Any], handler: Handler) -> None:
         """Show `handler` each call of `functions` that a module given to `listen_in` makes."""
@@ -72,7 +91,10 @@ class Passes:
 
     def listen_in(self, reader: Reader, module: nn.Module, enter: Observer, leave: Callable[[], object]) -> None:
         """`enter` is shown the arguments of each call of `module`, and `leave` follows even if the call raises."""
-        self.attachments.tap(module, Passes._listening, self, self._the_listener(), reader, module, enter, leave)
+        self._the_listener()
+        watched = self._watch(module)
+        watched.observers.append((reader, enter, None, leave))
+        watched.is_listened_in = True
 
     def _the_listener(self) -> Listener:
         if self._listener is None:
@@ -80,32 +102,80 @@ class Passes:
             self.attachments.add_listener(self._listener, self._training.view.inventory.every_module)
         return self._listener
 
-    def _listening(
-        self,
-        listener: Listener,
-        reader: Reader,
-        module: nn.Module,
-        enter: Observer,
-        leave: Any,
-        call: Any,
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
+    def follow_calls(self, on_batch: Any, modules: Mapping[nn.Module, tuple[str, ...]], on_error: Any) -> None:
+        """Take the arguments of whichever of `modules` is called first for the batch, given their names."""
+        if not TAPS.works():
+            return
+        self._on_batch = on_batch
+        self._on_error = on_error
+        for module, names in modules.items():
+            self._watch(module).argument_names = names
+
+    def _around(self, watched: _Watched, call: Any, args: Any, kwargs: Any) -> Any:
+        """`call` is made from this very frame, since each further one would count against the recursion limit."""
         if not self.attachments.is_training_thread():
             return call(*args, **kwargs)
-        outer = self.heard_in
-        kind = self.heard_in = self.kind() or Pass.RECOMPUTATION  # That stands for any pass that doesn't count.
-        is_read = kind is not Pass.RECOMPUTATION and not (reader.failed or self.is_over)
+        forward = self.current(watched.module if watched.is_outer else None)
+        is_counted = forward is not None and forward is not Pass.RECOMPUTATION
+        begins_batch = is_counted and watched.argument_names is not None and not self._is_in_batch
+        state = self.heard_in, self._is_in_batch, self._is_in_layer
+        entered: list[tuple[Reader, Callable[[], object]]] = []
         try:
-            if not is_read:
-                return call(*args, **kwargs)
-            self.observe(reader, enter, (args, kwargs), kind)
-            with unheard() if may_take_fast_path(module) else listener.listening():
-                return call(*args, **kwargs)
+            self._is_in_layer |= not watched.is_outer
+            if watched.is_listened_in:
+                self.heard_in = forward or Pass.RECOMPUTATION  # That stands for any pass that doesn't count.
+            if begins_batch:
+                self._begin_batch(watched.argument_names or (), args, kwargs)
+            if forward is not None:
+                self._show_arguments(watched, forward, (args, kwargs), entered)
+            with self._listening(watched.module) if entered and self._listener else _NO_CONTEXT:
+                output = call(*args, **kwargs)
+        except BaseException:
+            if begins_batch:
+                self._on_error()
+            raise
         finally:
-            self.heard_in = outer
-            if is_read:
+            self.heard_in, self._is_in_batch, self._is_in_layer = state
+            for reader, leave in reversed(entered):
                 self.observe(reader, leave)
+        if forward is not None:
+            self._show_output(watched, forward, output)
+        return output
+
+    def _begin_batch(self, names: tuple[str, ...], args: Any, kwargs: Any) -> None:
+        self._is_in_batch = True
+        self._training.note_wrapper(running_ddp())
+        batch: object = {**dict(zip(names, args, strict=False)), **kwargs}
+        if isinstance(key := self.find_masks.key, int):
+            batch = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else [*args, *[None] * (key + 1)]
+        self._on_batch(batch)
+        self._note_checkpoint()
+
+    def _show_arguments(self, watched: _Watched, forward: Pass, arguments: Any, entered: list[Any]) -> None:
+        is_heard = forward is not Pass.RECOMPUTATION and not self.is_over
+        for reader, before, _, leave in reversed(watched.observers):
+            if leave is not None:
+                if reader.failed or not is_heard:
+                    continue
+                entered.append((reader, leave))
+            if before is not None:
+                self.observe(reader, before, arguments, forward)
+
+    def _listening(self, module: nn.Module) -> Any:
+        return unheard() if may_take_fast_path(module) else self._the_listener().listening()
+
+    def _show_output(self, watched: _Watched, forward: Pass, output: object) -> None:
+        if forward.has_gradients and forward is not self.ledger.current:  # Another pass has begun inside the call.
+            forward = self.current() or forward
+        for reader, _, after, _ in watched.observers:
+            if after is not None:
+                self.observe(reader, after, output, forward)
+        if forward.has_gradients and not self._is_in_layer and not self.is_over:
+            with self._guard("following a forward pass"):
+                tensor = main_tensor(output)
+                node = None if tensor is None else autograd.hookable(tensor).grad_fn
+                if (node := node or autograd.enclosing_checkpoint()) is not None:
+                    self.ledger.follow(forward, node)
 
     def observe(
         self, reader: Reader, observer: Callable[..., object], *arguments: Any, even_if_over: bool = False
@@ -118,63 +188,49 @@ class Passes:
                 self._guard.report(f"reading `{reader.name}`", error)
                 reader.failed = True
 
-    def kind(self) -> Pass | None:
-        """The kind of pass that is under way; None for one that doesn't count."""
+    def current(self, outer: nn.Module | None = None) -> Pass | None:
+        """The pass that is under way; None for one that can't count. `outer` is about to be called, around layers."""
         if not self.attachments.is_training_thread() or autograd.is_being_recorded():
             return None
         if is_in_graph_task():
             return Pass.RECOMPUTATION
-        if torch.is_grad_enabled():
-            return Pass.TRAINING
-        if (node := autograd.enclosing_checkpoint()) is not None:
-            node.metadata[id(self)] = self._masks  # Another batch may have begun by the time that it runs again.
-            return Pass.TRAINING
-        # A wrapper or a container often stays in training mode when all that it holds is put in eval mode.
-        is_training = any(module.training for module in self._training.view.leaves)
-        return Pass.WITHOUT_GRADIENTS if is_training else None
+        if not (torch.is_grad_enabled() or self._note_checkpoint()):
+            return Pass.WITHOUT_GRADIENTS if self._is_training() else None
+        if self._is_in_layer and self.ledger.current is not None:
+            return self.ledger.current
+        return self.ledger.enter(is_training=self._is_training(), outer=outer)
 
-    def masks(self, kind: Pass) -> BatchMasks | None:
-        node = autograd.running_node() if kind is Pass.RECOMPUTATION else None
+    def _note_checkpoint(self) -> bool:
+        """Whether reentrant checkpointing will run this again. Another batch may have begun by then."""
+        if (node := autograd.enclosing_checkpoint()) is not None:
+            node.metadata[id(self)] = self._masks
+        return node is not None
+
+    def _is_training(self) -> bool:
+        """A wrapper or a container often stays in training mode when all that it holds is put in eval mode."""
+        if self._training_leaf is None or not self._training_leaf.training:
+            self._training_leaf = next((leaf for leaf in self._training.view.leaves if leaf.training), None)
+        return self._training_leaf is not None
+
+    def masks(self, forward: Pass) -> BatchMasks | None:
+        node = autograd.running_node() if forward is Pass.RECOMPUTATION else None
         masks: BatchMasks | None = self._masks if node is None else node.metadata.get(id(self), self._masks)
         return masks
 
     def use_masks_of(self, batch: object) -> None:
-        self._warn_of_misfits()
-        self._masks = self._find_masks(batch)
+        self._warn_of_masks()
+        self._masks = self.find_masks(batch)
 
-    def follow_calls(self, on_batch: Any, modules: Mapping[nn.Module, tuple[str, ...]], on_error: Any) -> None:
-        """Take the arguments of whichever of `modules` is called first for the batch, given their names."""
-        if not TAPS.works():
-            return
-        self._on_error = on_error
-        for module, names in modules.items():
-            self.attachments.tap(module, self._around_outer, on_batch, names)
-
-    def _around_outer(self, on_batch: Any, names: tuple[str, ...], call: Any, args: Any, kwargs: Any) -> Any:
-        if self._depth or self.kind() in (None, Pass.RECOMPUTATION):
-            return call(*args, **kwargs)
-        self._training.note_wrapper(running_ddp())
-        batch: object = {**dict(zip(names, args, strict=False)), **kwargs}
-        if isinstance(key := self._find_masks.key, int):
-            batch = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else [*args, *[None] * (key + 1)]
-        on_batch(batch)
-        self._depth += 1
-        try:
-            return call(*args, **kwargs)
-        except BaseException:
-            self._on_error()
-            raise
-        finally:
-            self._depth -= 1
-
-    def _warn_of_misfits(self) -> None:
+    def _warn_of_masks(self) -> None:
         if self._masks is not None:
-            self._find_masks.warn_of_misfits(self._masks)
+            self.find_masks.warn(self._masks)
 
     def close(self) -> None:
         self.attachments.close()
-        self._warn_of_misfits()
-        self._masks = self._listener = None
+        self.ledger.close()
+        self._watched = {}
+        self._warn_of_masks()
+        self._masks = self._listener = self._on_batch = None
 
 
 def main_tensor(value: object) -> Tensor | None:

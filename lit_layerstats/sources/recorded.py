@@ -13,11 +13,10 @@ from lit_layerstats.layout import Scope, legal_name
 from lit_layerstats.snapshot import SourceStats
 from lit_layerstats.sources.base import Merged, Plan, Reading, Request, Source
 from lit_layerstats.sources.channel import Merge
+from lit_layerstats.sources.ledger import Pass
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.shards import is_partial, local_part
-from lit_layerstats.summary import Pool
-from lit_layerstats.summary.deferred import apply
-from lit_layerstats.summary.table import first_filled
+from lit_layerstats.sources.tally import Pools
 
 # The ranks merge a table of a fixed size, whichever of them have recorded what.
 MOST_NAMES = 64
@@ -45,36 +44,37 @@ class Recorded(Source):
         return True
 
     def clear(self) -> None:
-        self._pools: dict[bool, Pool] = {}
-        """By whether the calls came in evaluation, which counts only for a name that has no other call."""
+        self._pools: Pools | None = None
 
     def record(self, name: str, tensor: Tensor, mask: Tensor | None) -> None:
         # Activation checkpointing runs a layer again with gradients on. A hook on a gradient has them off.
         if not ((is_in_graph_task() and torch.is_grad_enabled()) or is_being_recorded()):
-            is_evaluation = self.step.passes.kind() is None
-            self.step.passes.observe(self, self._add, legal_name(name), tensor, mask, is_evaluation, even_if_over=True)
+            forward = self.step.passes.current()
+            if forward is None:
+                forward = Pass.EVALUATION
+            elif not forward.has_gradients:  # Users often compute what they record under `no_grad`.
+                forward = Pass.TRAINED
+            self.step.passes.observe(self, self._add, legal_name(name), tensor, mask, forward, even_if_over=True)
 
-    def _add(self, name: str, tensor: Tensor, mask: Tensor | None, is_evaluation: bool) -> None:
+    def _add(self, name: str, tensor: Tensor, mask: Tensor | None, forward: Pass) -> None:
         if name not in self._rows:
             self._rows[name] = _shared_row(name) if self._is_shared else len(self._rows)
         why = f"it has room for {MOST_NAMES} names" if self._rows[name] >= MOST_NAMES else None
         why = "it is a Partial DTensor: pass its full_tensor()" if is_partial(tensor) else why
-        if is_evaluation not in self._pools:
-            self._pools[is_evaluation] = Pool(MOST_NAMES, histograms=self.step.histograms, device=self.plan.device)
+        if self._pools is None:
+            self._pools = Pools(MOST_NAMES, histograms=self.step.histograms, device=self.plan.device)
         try:
             if why is None:
                 own = local_part(without_transforms(tensor))
-                self._pools[is_evaluation].add(
-                    self._rows[name], own, None if mask is None else local_part(mask).clone()
-                )
+                self._pools.add(self._rows[name], forward, own, None if mask is None else local_part(mask).clone())
         except ValueError as error:
             why = str(error)
         if why is not None:
             self.plan.notices.warn(f"record {why[:20]}", f"record() leaves out {name!r}: {why}")
 
     def end_step(self) -> None:
-        if tables := [self._pools[key].deferred_table() for key in sorted(self._pools)]:
-            self._table.value = apply(first_filled, tables[0], tables[-1])
+        if self._pools is not None:
+            self._table.value = self._pools.table(keeps_evaluation=True)
 
     def interpret(self, merged: Merged) -> Reading:
         if (stats := merged.get(self._table)) is None:

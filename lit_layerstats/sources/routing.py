@@ -33,7 +33,7 @@ class _Call:
     """A call of a mixture that is under way. Each choice is a tensor of experts' numbers, `[..., choices]`."""
 
     place: int
-    kind: Pass
+    forward: Pass
     real: Tensor | None
     ranked: Tensor | None = None
     """The last ranking of the experts, cut to the first few if the model did that."""
@@ -98,14 +98,14 @@ class Routing(Source):
                     if words.says(name, _EXPERTS) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
                         passes.tap(self, child, self._on_experts, None)
 
-    def _enter(self, place: int, module: nn.Module, arguments: Any, kind: Pass) -> None:
-        x, masks, layer = main_tensor(arguments), self.step.passes.masks(kind), self._mixtures[place].layer
+    def _enter(self, place: int, module: nn.Module, arguments: Any, forward: Pass) -> None:
+        x, masks, layer = main_tensor(arguments), self.step.passes.masks(forward), self._mixtures[place].layer
         mask = None if x is None or masks is None else masks.for_output(x, layer.stack if layer else "", module)
         real = None if x is None or mask is None else mask.expand(*x.shape[:-1], 1).flatten()
-        self._calls.append(_Call(place, kind, real))
+        self._calls.append(_Call(place, forward, real))
         self._entered.add(place)
 
-    def _on_experts(self, arguments: Any, kind: Pass) -> None:
+    def _on_experts(self, arguments: Any, forward: Pass) -> None:
         x = main_tensor(arguments)
         for given in (*arguments[0], *arguments[1].values()) if self._calls and x is not None else ():
             is_numbers = isinstance(given, Tensor) and given.dtype in (torch.int32, torch.int64) and given.dim() > 1
@@ -151,14 +151,14 @@ class Routing(Source):
         call = self._calls.pop()
         found = next((call.choices[way] for way in ("given", "ranked", "drawn", "greatest") if way in call.choices), [])
         plain = [own.flatten(0, -2) for numbers in found if (own := own_values(numbers)) is not None]
-        if not plain or not self._tally.wants(call.place, call.kind):
+        if not plain or not self._tally.wants(call.place, call.forward):
             return
         tokens, experts = len(plain[-1]), self._sizes[call.place]
         choices = [numbers for numbers in plain if len(numbers) == tokens]
         real = call.real if call.real is not None and len(call.real) == tokens else None
         for span in spans(tokens, room(plain[-1].device) // (experts + 2)):
             counts = _counts([numbers[span] for numbers in choices], None if real is None else real[span], experts)
-            self._tally.add(call.place, call.kind, counts)
+            self._tally.add(call.place, call.forward, counts)
 
     def end_step(self) -> None:
         self._counts.value = self._tally.result()

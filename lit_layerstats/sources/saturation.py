@@ -48,21 +48,21 @@ class Saturation(AfterWeights):
             if _BUILT_ON_THEM.search(type(module).__name__):
                 self.step.passes.tap(self, module, self._forget, None)
 
-    def _forget(self, arguments: Any, kind: Pass) -> None:
+    def _forget(self, arguments: Any, forward: Pass) -> None:
         self.last = None
 
     def _on_call(self, function: Any, args: Any, kwargs: Any, result: Tensor) -> None:
-        kind, output = self.step.passes.heard_in, own_values(result, dims=range(result.dim()))
+        forward, output = self.step.passes.heard_in, own_values(result, dims=range(result.dim()))
         if self.last is None or output is None or output.dim() < 2 or not output.is_floating_point():
             return
         row, dim, module = self.last
         # Gates are often cut from one projection. Any other width shows that this doesn't follow from that module.
         follows = output.dim() >= -dim and output.numel() > 0 and self.widths[row] % output.shape[dim] == 0
-        if follows and self._tally.wants(self.places[row], kind):
-            mask = self.mask_for(row, module, output, kind)
+        if follows and self._tally.wants(self.places[row], forward):
+            mask = self.mask_for(row, module, output, forward)
             # A last dimension of one lets the pieces end anywhere.
             for part, real in whole_rows(output[..., None], None if mask is None else mask[..., None]):
-                self._tally.add(self.places[row], kind, _counts(part, real, is_tanh=function in _TANH))
+                self._tally.add(self.places[row], forward, _counts(part, real, is_tanh=function in _TANH))
 
     def end_step(self) -> None:
         self._counts.value = self._tally.result()

@@ -53,7 +53,7 @@ class Similarity(OutputTaps):
         for module in self._sequence_first:
             self.step.passes.tap(self, module, self._note_batch_size, None)
 
-    def _note_batch_size(self, arguments: Any, kind: Pass) -> None:
+    def _note_batch_size(self, arguments: Any, forward: Pass) -> None:
         if (x := main_tensor(arguments)) is not None and x.dim() == 3:
             self._batch_size = x.shape[1]
 
@@ -65,8 +65,8 @@ class Similarity(OutputTaps):
             return 1 if is_sequence_first(module) else None
         return x.shape[:2].index(self._batch_size) if self._batch_size in x.shape[:2] else None
 
-    def on_output(self, row: int, module: nn.Module, output: object, kind: Pass) -> None:
-        if (found := main_tensor(output)) is None or not self._tally.wants(row, kind):
+    def on_output(self, row: int, module: nn.Module, output: object, forward: Pass) -> None:
+        if (found := main_tensor(output)) is None or not self._tally.wants(row, forward):
             return None
         warn = partial(self.plan.notices.warn, self.name)
         if self.plan.ranks.tensor_parallel_size > 1:
@@ -89,10 +89,10 @@ class Similarity(OutputTaps):
             return warn(
                 f"`similarity` is left out for outputs such as {scope}'s, which are wider than any of their weights"
             )
-        mask = self.mask_for(row, module, x, kind)
+        mask = self.mask_for(row, module, x, forward)
         if (batch := self._batch_dimension(x, module) if x.dim() == 3 and dim == 2 else 0) is not None:
             for sums in _sums_by_example(x, mask, batch, dim):
-                self._tally.add(row, kind, _directions(sums))
+                self._tally.add(row, forward, _directions(sums))
         return None
 
     def end_step(self) -> None:

@@ -9,6 +9,7 @@ from lit_layerstats.sources import (
     grad,
     logits,
     optim,
+    padding,
     recorded,
     routing,
     saturation,
@@ -47,4 +48,5 @@ SOURCES: list[type[Source]] = [
     replicas.Copies,
     spread.Spread,
     strays.Strays,
+    padding.Padding,
 ]

@@ -16,15 +16,18 @@ from lit_layerstats.sources.base import Merged, Plan, Reading, Request
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.passes import Pass
+from lit_layerstats.sources.tally import ByPass
 from lit_layerstats.summary.deferred import MaybeDeferred, apply, concatenate, defer_move
 from lit_layerstats.summary.table import move
 
 _MODULES = (nn.ReLU, nn.ReLU6)
 _FUNCTIONS = (F.relu, F.relu_, F.relu6, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
+_Seen = tuple[MaybeDeferred, int]
+"""Which units have fired, and at how many positions they were seen."""
 
 
 class Units(AfterWeights):
-    """Owns, for each kind of pass in one step, the units that have fired and at how many positions they were seen.
+    """Owns, for one step, the units that have fired and at how many positions they were seen.
 
     For the `dead_units` check it reads ReLU modules. For `dead_frac` it reads plain calls too, and leaves out padding.
     """
@@ -48,7 +51,7 @@ class Units(AfterWeights):
 
     def clear(self) -> None:
         super().clear()
-        self._seen: dict[tuple[int, Pass], tuple[MaybeDeferred, int]] = {}
+        self._seen = ByPass[_Seen](_together)
 
     def start_batch(self) -> None:
         if not self.widths:
@@ -63,26 +66,21 @@ class Units(AfterWeights):
     def _on_call(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         self._on_relu(result, self.step.passes.heard_in)
 
-    def _on_relu(self, output: Tensor, kind: Pass) -> None:
+    def _on_relu(self, output: Tensor, forward: Pass) -> None:
         last, self.last = self.last, None
-        if last is None or kind is Pass.RECOMPUTATION or type(output) is not Tensor or output.is_nested:
+        if last is None or forward is Pass.RECOMPUTATION or type(output) is not Tensor or output.is_nested:
             return
         (row, dim, module), output = last, without_transforms(output)
         if output.dim() < -dim or output.shape[dim] != self.widths[row] or not output.numel():
             return
-        mask = self.mask_for(row, module, output, kind) if self._is_logged and output.dim() > 1 else None
+        mask = self.mask_for(row, module, output, forward) if self._is_logged and output.dim() > 1 else None
         fired = defer_move(_fired(output, mask, dim), self.plan.device)
-        earlier, positions = self._seen.get((row, kind), (None, 0))
-        fired = fired if earlier is None else apply(torch.logical_or, fired, earlier)
-        self._seen[row, kind] = fired, positions + output.numel() // self.widths[row]
+        self._seen.add(row, forward, (fired, output.numel() // self.widths[row]))
 
     def end_step(self) -> None:
-        if self._seen:
+        if counted := self._seen.counted():
             off = torch.zeros(max(self.widths.values()), dtype=torch.bool, device=self.plan.device)
-            seen = [
-                self._seen.get((row, Pass.TRAINING)) or self._seen.get((row, Pass.WITHOUT_GRADIENTS), (off[:width], 0))
-                for row, width in self.widths.items()
-            ]
+            seen = [counted.get(row, (off[:width], 0)) for row, width in self.widths.items()]
             self._fired.value = concatenate([fired for fired, _ in seen])
             self._positions.value = np.array([positions for _, positions in seen])
 
@@ -102,6 +100,10 @@ class Units(AfterWeights):
                 "`dead_frac` is left out: no ReLU was seen after a Linear or convolution of a hidden layer or of a "
                 "module in modules=, or the model is split by tensor parallelism",
             )
+
+
+def _together(first: _Seen, second: _Seen) -> _Seen:
+    return apply(torch.logical_or, first[0], second[0]), first[1] + second[1]
 
 
 def _fired(output: Tensor, mask: Tensor | None, dim: int) -> Tensor:

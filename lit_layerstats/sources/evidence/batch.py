@@ -62,7 +62,7 @@ class Batch(Source):
             is_bad, row = (~by_row.isfinite()).max(0)
             # The maximum over ranks and micro-batches is then the earliest row.
             code = row * ranks.world_size + (span.start * ranks.world_size + ranks.rank)
-            self._tally.add(0, Pass.TRAINING, torch.where(is_bad, -code.float(), -math.inf), place)
+            self._tally.add(0, Pass.TRAINED, torch.where(is_bad, -code.float(), -math.inf), place)
 
     def end_step(self) -> None:
         self._rows.value = self._tally.result()

@@ -13,6 +13,7 @@ from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.passes import Pass, main_tensor
 from lit_layerstats.sources.shards import own_values
+from lit_layerstats.sources.tally import ByPass
 from lit_layerstats.summary.deferred import MaybeDeferred, apply, defer_move
 from lit_layerstats.summary.table import upload
 
@@ -38,7 +39,7 @@ class Inputs(Source):
         self._flags = self.declare(Merge.MAX, len(outputs))
 
     def clear(self) -> None:
-        self._largest: dict[int, MaybeDeferred] = {}
+        self._largest = ByPass[MaybeDeferred](partial(apply, torch.maximum))
         self._last: weakref.ref[Tensor] | None = None
 
     def start_batch(self) -> None:
@@ -50,8 +51,8 @@ class Inputs(Source):
                 before, after = partial(self._enter, row) if row else None, self._leave if self._batches == 1 else None
                 self.step.passes.tap(self, module, before, after)
 
-    def _enter(self, row: int, arguments: Any, kind: Pass) -> None:
-        if kind is not Pass.TRAINING or (first := main_tensor(arguments)) is None:
+    def _enter(self, row: int, arguments: Any, forward: Pass) -> None:
+        if not forward.has_gradients or (first := main_tensor(arguments)) is None:
             return
         given = [first]
         if (
@@ -69,16 +70,14 @@ class Inputs(Source):
         for tensor in given:
             if (x := own_values(tensor)) is not None and x.numel():
                 largest = apply(Tensor.double, defer_move(largest_magnitude(x), self.plan.device))
-                self._largest[row] = (
-                    apply(torch.maximum, self._largest[row], largest) if row in self._largest else largest
-                )
+                self._largest.add(row, forward, largest)
 
-    def _leave(self, output: object, kind: Pass) -> None:
+    def _leave(self, output: object, forward: Pass) -> None:
         self._last = None if (tensor := main_tensor(output)) is None else weakref.ref(tensor)
 
     def end_step(self) -> None:
-        if self._largest:
-            self._flags.value = apply(partial(self._flags_for, list(self._largest)), *self._largest.values())
+        if largest := self._largest.counted():
+            self._flags.value = apply(partial(self._flags_for, list(largest)), *largest.values())
 
     def _flags_for(self, rows: list[int], *largest: Tensor) -> Tensor:
         flags = torch.zeros(self._flags.rows, dtype=torch.bool, device=self.plan.device)

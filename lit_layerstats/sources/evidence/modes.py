@@ -43,8 +43,8 @@ class ModuleModes(Source):
             if row not in self._reached and (owner := modules.get(tensors[row].path.rpartition(".")[0])) is not None:
                 self.step.passes.tap(self, owner, partial(self._on_call, row, owner), None)
 
-    def _on_call(self, row: int, module: nn.Module, arguments: object, kind: Pass) -> None:
-        if kind is Pass.WITHOUT_GRADIENTS:
+    def _on_call(self, row: int, module: nn.Module, arguments: object, forward: Pass) -> None:
+        if forward is Pass.WITHOUT_GRADIENTS:
             self._flags[:, row] = True, not module.training, is_in_cut_checkpoint()
 
     def read_gradients(self, rows: Sequence[int]) -> None:

@@ -66,15 +66,15 @@ class Spread(Source):
             if path in modules:
                 self.step.passes.tap(self, modules[path], partial(self._enter, place), partial(self._leave, place))
 
-    def _enter(self, place: int, arguments: Any, kind: Pass) -> None:
+    def _enter(self, place: int, arguments: Any, forward: Pass) -> None:
         """A batch of one prompt, or of one time step, rightly gives one output."""
         given = next((x for x in (*arguments[0], *arguments[1].values()) if isinstance(x, Tensor)), None)
-        x = _sample_of(given) if kind is Pass.TRAINING else None
+        x = _sample_of(given) if forward.has_gradients else None
         self._has_variety[place] = None if x is None else (x != x[:1]).any()
 
-    def _leave(self, place: int, output: object, kind: Pass) -> None:
+    def _leave(self, place: int, output: object, forward: Pass) -> None:
         found = output if isinstance(output, Tensor) and output.is_floating_point() else main_tensor(output)
-        if kind is not Pass.TRAINING or (x := _sample_of(found)) is None:
+        if not forward.has_gradients or (x := _sample_of(found)) is None:
             return
         x, count = x.float(), len(x)
         self._calls[place] += 1
@@ -84,7 +84,7 @@ class Spread(Source):
         is_counted = sums.isfinite().all()
         if (has_variety := self._has_variety.get(place)) is not None:
             is_counted &= move(has_variety, x.device)  # A network may begin on one device and end on another.
-        self._tally.add(place, kind, torch.where(is_counted, sums, 0))
+        self._tally.add(place, forward, torch.where(is_counted, sums, 0))
 
     def after_backward(self, loss: Tensor | None) -> None:
         self._calls, self._most_calls = self._calls * 0, np.maximum(self._calls, self._most_calls)
