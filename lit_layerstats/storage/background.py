@@ -18,6 +18,7 @@ class Background:
     def __init__(self) -> None:
         self._jobs: deque[tuple[Callable[[], None], int]] = deque()
         self._errors: list[Exception] = []
+        self._timer: threading.Timer | None
         self._start_in_this_process()
 
     def add(self, job: Callable[[], None], nbytes: int = 0) -> None:
@@ -52,7 +53,7 @@ class Background:
         self._turn = threading.RLock()
         self._is_in_job = False
         self._process = os.getpid()
-        self._timer: threading.Timer | None = None
+        self._timer = None
 
     def _on_time(self, job: Callable[[], None]) -> None:
         def start() -> None:

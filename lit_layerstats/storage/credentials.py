@@ -32,6 +32,10 @@ def without_credentials(url: str) -> str:
     return start + separator + _QUERY.sub("", rest)
 
 
+def has_query(url: str) -> bool:
+    return bool(_queries(url))
+
+
 def with_credentials_of(given: str, url: str) -> str:
     """`url` with the user and the query of `given`, if both are on one host. No other host is sent a credential."""
     if url != without_credentials(url) or _hosts(url) != _hosts(without_credentials(given)):
@@ -47,7 +51,7 @@ def secrets_in(url: str) -> tuple[str, ...]:
     for user in filter(None, map(_user, _USER.finditer(url))):
         name, _, password = user.removesuffix("@").partition(":")
         found += [user, password or name]
-    for query in _QUERY.findall(_without_users(url).partition("://")[2]):
+    for query in _queries(url):
         values = (pair.split("=", 1)[-1] for pair in query[1:].split("&"))
         found += [query, *(value for value in values if len(value) >= _SHORTEST_TOKEN)]
     return tuple(sorted({*found, *map(unquote, found)} - {""}, key=len, reverse=True))
@@ -69,7 +73,7 @@ def _like(error: Exception, message: str) -> Exception:
     """An error that the same `except` clauses of this package catch."""
     if isinstance(error, OSError):
         kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-        replacement = kind(message)
+        replacement: OSError = kind(message)
         replacement.errno = error.errno or errno.EIO
         return replacement
     kind = next((kind for kind in (ValueError, ImportError) if isinstance(error, kind)), RuntimeError)
@@ -83,6 +87,10 @@ def _user(match: re.Match[str]) -> str:
 
 def _without_users(url: str) -> str:
     return _USER.sub(lambda match: f"{match['scheme']}://" if _user(match) else match[0], url)
+
+
+def _queries(url: str) -> list[str]:
+    return _QUERY.findall(_without_users(url).partition("://")[2])
 
 
 def _hosts(url: str) -> list[str]:

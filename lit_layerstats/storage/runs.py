@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 
 from lit_layerstats.storage import history_format as files
+from lit_layerstats.storage.credentials import has_query
 from lit_layerstats.storage.folder import Folder
 
-_WITH_ATTEMPT = re.compile(r"(.+)@([0-9]+)/?", re.DOTALL)
+# `@N` stands at the very end, or at the end of a URL's path: before its query, or the next link of its chain.
+_WITH_ATTEMPT = re.compile(r"(?P<run>.+)@(?P<attempt>[0-9]+)/?(?P<rest>(?:\?|::).+)?", re.DOTALL)
 _USER_AND_PASSWORD = re.compile(r"://[^/@]*:[^/@]*$")
 # A folder that has further runs inside stands for all of them. Its own run then goes by the first free one of these.
 _NAMES_OF_THE_FIRST = ("run-1", "first-run")
@@ -69,12 +71,14 @@ def the_run(path: str | os.PathLike[str], asker: str, attempt: int | None = None
 def _split_attempt(path: str) -> tuple[Folder, int | None]:
     """A folder whose name really ends in `@N` is that folder."""
     match = _WITH_ATTEMPT.fullmatch(path)
-    if match is None or _USER_AND_PASSWORD.search(match[1]):
+    if match is None or _USER_AND_PASSWORD.search(match["run"]):
         return Folder.at(path), None
-    with suppress(FileNotFoundError):  # An archive is opened at once.
-        if (literal := Folder.at(path)).exists() and not literal.is_file():
-            return literal, None
-    return Folder.at(match[1]), int(match[2])
+    # After a query it is no folder's name, and a file system that ignores queries would find the folder all the same.
+    if not has_query(match["run"]):
+        with suppress(FileNotFoundError):  # An archive is opened at once.
+            if (literal := Folder.at(path)).exists() and not literal.is_file():
+                return literal, None
+    return Folder.at(match["run"] + (match["rest"] or "")), int(match["attempt"])
 
 
 def _only(runs: list[StoredRun], top: Folder, advice: str) -> StoredRun:

@@ -1,6 +1,7 @@
 """A URL's credentials reach its file system, and nothing else."""
 
 import traceback
+from pathlib import Path
 from types import SimpleNamespace
 
 import fsspec
@@ -10,8 +11,8 @@ from fsspec.utils import infer_storage_options
 
 from lit_layerstats import load_history, load_scalars
 from lit_layerstats.storage.credentials import with_credentials_of, without_credentials
-from tests.models import with_warnings
-from tests.storage.samples import Training
+from tests.models import Task, loader, monitor, trainer, with_warnings
+from tests.storage.samples import Training, curve, write
 
 PASSWORD = "hunter2"
 URLS = [
@@ -85,7 +86,8 @@ def test_a_run_resumes_and_branches_and_nothing_that_it_stores_or_says_has_the_p
 
     states, said = with_warnings(story)
     assert list(load_scalars(url.format("b")).loss) == [1, 1, 2, 3]
-    assert list(load_scalars(url.format("a/run-1") + "@0").loss) == [1, 1, 1]
+    for first_attempt in (url.format("a/run-1@0"), url.format("a/run-1") + "@0"):
+        assert list(load_scalars(first_attempt).loss) == [1, 1, 1]
     assert list(load_scalars(url.format("a/run-2")).loss) == [4, 5]
     with pytest.raises(ValueError, match="holds 2 runs") as several:
         load_history(url.format("a"))
@@ -94,6 +96,24 @@ def test_a_run_resumes_and_branches_and_nothing_that_it_stores_or_says_has_the_p
     assert len(said) == 2
     stored = [file.getvalue() for file in (Vault.store | MemoryFileSystem.store).values()]
     assert PASSWORD not in repr([states, said, several.value, missing.value, stored])
+
+
+def test_an_attempt_after_a_query_is_no_part_of_that_query():
+    url = URLS[1].format("a")
+    write(url, [0], 1.0)
+    write(url, [0], 2.0, resume_step=0)
+    assert curve(load_history(f"{url}@0")) == {0: 1}
+
+
+def test_a_lightning_checkpoint_has_no_password_and_resumes_into_its_history():
+    url = URLS[0].format("a")
+    first = trainer(monitor(history=True, dirpath=url), max_steps=-1, max_epochs=1)
+    first.fit(Task(), loader())
+    first.save_checkpoint("end.ckpt")
+    assert PASSWORD.encode() not in Path("end.ckpt").read_bytes()
+    second = trainer(monitor(history=True, dirpath=url), max_steps=-1, max_epochs=2)
+    second.fit(Task(), loader(), ckpt_path="end.ckpt")
+    assert list(load_scalars(url).step) == list(range(8))
 
 
 def test_a_run_below_a_loggers_url_resumes_into_its_history():
