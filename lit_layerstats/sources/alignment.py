@@ -1,8 +1,10 @@
 """Chooses the padding mask that describes a layer's output, and fits it to that output."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from lit_layerstats._compat.autograd import without_transforms
 from lit_layerstats._warnings import Notices
 from lit_layerstats.batches.containers import Key, fields_of, find_holders
-from lit_layerstats.batches.padding import find_decoder_mask, find_padding_mask, list_padding_masks
+from lit_layerstats.batches.padding import find_decoder_mask, find_padding_mask, is_open, list_padding_masks
 from lit_layerstats.sources.agreement import Ranks
 from lit_layerstats.sources.mask_reading import Mask, MaskReader, Side, known_mask, side_of, torchs_mask
 from lit_layerstats.summary.table import move
@@ -65,7 +67,8 @@ class BatchMasks:
         self.has_used_a_call = False
         self._of_torch: dict[str, Mask | None] = {}
         self._of_calls: dict[str, dict[str, Mask]] = {stack: {} for stack in (*stacks, "")}
-        self._last_named: Mask | None = None
+        self._by_name: dict[str, Mask] = {}
+        """The last one under each name. Layer after layer is given the same one, which need be read only once."""
         self._fitted: dict[str, bool] = {}
         self._of_batch = self._read_batch(batch, finder.key)
 
@@ -122,11 +125,10 @@ class BatchMasks:
         names.sort(key=lambda name: "pad" not in name)
         for side in self._sides(stack, {side_of(name) for name in names if "pad" in name}) if names else ():
             for name in (name for name in names if side_of(name) is side):
-                # Layer after layer is given the same one, which need be read only once.
-                if "pad" in name and self._last_named is not None and self._last_named.given is fields[name]:
-                    return self._last_named
+                if "pad" in name and name in self._by_name and self._by_name[name].given is fields[name]:
+                    return self._by_name[name]
                 if (mask := self._reader.by_name(name, fields, place)) is not None:
-                    self._last_named = mask
+                    self._by_name[name] = mask
                     return mask
         return None
 
@@ -148,7 +150,7 @@ class BatchMasks:
         if (earlier := self._of_torch.get(stack)) is None or earlier.given is not given:
             self._of_torch[stack] = torchs_mask(given)
 
-    def note_call(self, path: str, stacks: Iterable[str], arguments: Mapping[str, Any]) -> None:
+    def note_call(self, path: str, stacks: Sequence[str], arguments: Mapping[str, Any]) -> None:
         """The module at `path`, which is or holds layers of `stacks`, is called with these arguments."""
         has_name = any(map(side_of, arguments))
         for stack in map(self._known, stacks):
@@ -157,9 +159,33 @@ class BatchMasks:
                 paths = list(calls)
                 for stale in paths[paths.index(path) :]:
                     del calls[stale]
-            is_foreign = not path and len(self._stacks) > 1 and _VISION.search(stack)
-            if has_name and not is_foreign and (mask := self._named(stack, arguments, path)) is not None:
+            if len(stacks) > 1 and _VISION.search(stack):
+                continue
+            is_decoder = len(stacks) > 1 and self._has_encoder and _DECODER.search(stack)
+            mask = self._attention_mask(arguments, "decoder_attention_mask" if is_decoder else "attention_mask")
+            if mask is None and has_name:
+                mask = self._named(stack, arguments, path)
+            if mask is not None:
                 calls[path] = mask
+
+    def _attention_mask(self, arguments: Mapping[str, Any], name: str) -> Mask | None:
+        """Only one that has an entry for each position of an input. Any other is about pairs of positions."""
+        given = arguments.get(name)
+        if not isinstance(given, Tensor) or given.dim() != 2:
+            return None
+        if name not in self._by_name or self._by_name[name].given is not given:
+            inputs = (x for x in arguments.values() if isinstance(x, Tensor) and x is not given and not x.is_nested)
+            if not any(sorted(x.shape[:2]) == sorted(given.shape) for x in inputs):
+                return None
+            self._by_name[name] = Mask(given, partial(is_open, given))
+        return self._by_name[name]
+
+    def as_they_are(self) -> "BatchMasks":
+        """A copy that later calls leave as it is."""
+        kept = copy(self)
+        kept._of_torch = dict(self._of_torch)
+        kept._of_calls = {stack: dict(calls) for stack, calls in self._of_calls.items()}
+        return kept
 
     def _known(self, stack: str) -> str:
         """What stands outside the layers shares the masks of a model's only stack."""
@@ -168,7 +194,10 @@ class BatchMasks:
         return next(iter(self._stacks)) if len(self._stacks) == 1 else ""
 
     def _candidates(self, stack: str) -> list[Mask]:
-        masks = [self._of_torch.get(stack), self._of_batch[stack], *reversed(self._of_calls[stack].values())]
+        of_calls = reversed(self._of_calls[stack].values())
+        # Of a batch's several masks, only a call shows which is for this pass.
+        others = [*of_calls, self._of_batch[stack]] if self.doubt else [self._of_batch[stack], *of_calls]
+        masks = [self._of_torch.get(stack), *others]
         return sorted((mask for mask in masks if mask is not None), key=lambda mask: not mask.is_certain)
 
     @property

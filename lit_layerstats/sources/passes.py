@@ -203,7 +203,7 @@ class Passes:
     def _note_checkpoint(self) -> bool:
         """Whether reentrant checkpointing will run this again. Another batch may have begun by then."""
         if (node := autograd.enclosing_checkpoint()) is not None:
-            node.metadata[id(self)] = self._masks
+            node.metadata[id(self)] = self._masks and self._masks.as_they_are()
         return node is not None
 
     def _is_training(self) -> bool:

@@ -6,6 +6,7 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from tests.models import Block, full_monitor, logged, with_warnings
@@ -191,3 +192,22 @@ def test_lengths_count_the_last_dimension_of_a_channels_first_input_and_no_short
     model, real = Convolutions(), real_of(SHORT)
     values, _ = one_step(model, lambda: model(inputs(real).mT, torch.tensor(SHORT)).sum(), stats="all")
     assert [values[f"layer_{layer}/act/size"] / WIDTH for layer in range(3)] == [7, 7, 9]
+
+
+class Checkpointed(Blocks):
+    def forward(self, x, attention_mask):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=True)
+        return x
+
+
+def test_each_text_of_a_pair_has_the_mask_that_the_model_is_called_with():
+    def loss_of(net, batch):
+        first, second = (batch["x"].clone().requires_grad_() for _ in range(2))
+        return net(first, batch["attention_mask"]) + net(second, batch["attention_mask_2"])
+
+    first, second = real_of(SHORT), real_of(FULL)
+    batch = {"x": inputs(first), "attention_mask": first.long(), "attention_mask_2": second.long()}
+    steps, said = fit(Checkpointed(), loss_of, batch)
+    assert [steps[0][f"layer_1/{source}/size"] for source in ("act", "act_grad")] == [15 * WIDTH] * 2
+    assert said == []

@@ -13,6 +13,7 @@ from lit_layerstats.layout.types import MODULE
 from lit_layerstats.snapshot import SourceStats
 from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
+from lit_layerstats.sources.ledger import Standing
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.passes import Pass, main_tensor
 from lit_layerstats.sources.shards import own_values
@@ -58,7 +59,8 @@ class Spread(Source):
     def clear(self) -> None:
         self._tally = Tally(Merge.SUM, [5] * len(self._sites), self.plan.device)
         self._has_variety: dict[int, Tensor | None] = {}
-        self._calls, self._most_calls = np.zeros((2, len(self._sites)))
+        self._calls: Counter[tuple[int, Pass]] = Counter()
+        self._most_calls = np.zeros(len(self._sites))
 
     def start_batch(self) -> None:
         modules = self.step.training.view.inventory.modules
@@ -77,7 +79,7 @@ class Spread(Source):
         if not forward.has_gradients or (x := _sample_of(found)) is None:
             return
         x, count = x.float(), len(x)
-        self._calls[place] += 1
+        self._calls[place, forward] += 1
         directions, one = torch.nn.functional.normalize(x, dim=1), torch.ones((), device=x.device)
         cosine = (directions.sum(0).square().sum() - count) / (count * (count - 1))
         sums = torch.stack([one, x.var(0).mean(), x.square().mean(), cosine, one * x.shape[1]])
@@ -87,7 +89,12 @@ class Spread(Source):
         self._tally.add(place, forward, torch.where(is_counted, sums, 0))
 
     def after_backward(self, loss: Tensor | None) -> None:
-        self._calls, self._most_calls = self._calls * 0, np.maximum(self._calls, self._most_calls)
+        reached = np.zeros(len(self._sites))
+        for (place, forward), count in self._calls.items():
+            # A Siamese network may detach one of its two passes.
+            reached[place] += count * (forward.group.standing is not Standing.EVALUATION)
+        self._calls.clear()
+        self._most_calls = np.maximum(reached, self._most_calls)
 
     def end_step(self) -> None:
         self._sums.value = self._tally.result()
