@@ -38,7 +38,7 @@ def compare(
     samples = [run.samples[run.samples < cut] for run in runs]
     pairing = Pairing(runs)
     walk = _Walk(pairing, rtol)
-    for pairs in pairing.pairs(np.intersect1d(*samples)):
+    for pairs in pairing.pairs(np.intersect1d(samples[0], samples[1])):
         walk.add(pairs)
         if also is not None:
             also(pairs, pairing.catalog)

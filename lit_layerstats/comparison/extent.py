@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,13 +37,16 @@ class Extent:
     def has_failed(self) -> bool:
         return self.about.state == "failed"
 
-    @property
+    @cached_property
     def last_step(self) -> int:
         """The last step that it surely finished. An exception may have cut the last that it stored short."""
         stored = np.union1d(self.samples, self._with_scalars)
         if not len(stored):
             return (self.about.first_step or 0) - self.shift - 1
-        return int(stored[-1]) - self.has_failed
+        last = int(stored[-1])
+        has_loss = "loss" in self.scalars and last in self.scalars["loss"][0]
+        has_stepped = last not in self.samples or any(last in self._by_source.get(s, ()) for s in ("grad", "update"))
+        return last - 1 if self.has_failed and not (has_loss and has_stepped) else last
 
     @property
     def first_step_not_taken(self) -> float:

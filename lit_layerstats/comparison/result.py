@@ -80,7 +80,7 @@ class Comparison:
             lines += [f"They also differ {other}." for other in self.firsts if other != self.first]
             if len(apart := self.table[self.table["gap"] > self.rtol].head(3)):
                 named = (
-                    f"{_with_path(row.scope, row.path)} in {row.source} {row.statistic}, {row.gap:.2g}"
+                    f"{_with_path(str(row.scope), row.path)} in {row.source} {row.statistic}, {row.gap:.2g}"
                     for row in apart.itertuples()
                 )
                 lines.append(f"Furthest apart at the end, by relative gap: {'; '.join(named)}.")

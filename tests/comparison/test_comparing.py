@@ -102,17 +102,22 @@ def test_the_commands_status_tells_agreement_from_a_difference_and_from_an_error
         assert (result.exit_code, words in result.stderr, len(result.stderr.splitlines())) == (2, True, 1)
 
 
-def test_a_run_that_crashed_differs_and_the_step_that_was_cut_short_is_left_out():
-    def fail(net, _):
-        net.head.register_forward_hook(lambda *_: 1 / 0)
+@pytest.mark.parametrize(("interval", "samples"), [(1, CHANGED), (2, 2), (CHANGED, 1)])
+@pytest.mark.parametrize("after_backward", [False, True])
+def test_a_run_that_crashed_differs_and_the_step_that_was_cut_short_is_left_out(interval, samples, after_backward):
+    def fail(net, optimizer):
+        if after_backward:
+            optimizer.step = lambda: 1 / 0
+        else:
+            net.head.register_forward_hook(lambda *_: 1 / 0)
 
     with pytest.raises(ZeroDivisionError):
-        run("b", fail)
-    comparison = compare_runs(run("a"), "b")
+        run("b", fail, every_n_train_steps=interval)
+    comparison = compare_runs(run("a", steps=7), "b")
     assert (comparison.first.step, comparison.first.source) == (CHANGED, "length")
     assert "B ended in an exception" in str(comparison)
     comparison = compare_runs("a", "b", overlap=True)
-    assert (comparison.first, comparison.samples) == (None, CHANGED)
+    assert (comparison.first, comparison.samples) == (None, samples)
     assert f"the steps from {CHANGED} on, where an exception ended a run" in comparison.left_out
 
 

@@ -134,12 +134,9 @@ def test_the_releases_run_is_reported_as_it_was_and_once_it_has_been_resumed(sho
     for has_losses in (False, True):
         page = show("history")
         chips = page.locator(".finding .chips button")
-        assert [text.split()[0] for text in chips.all_inner_texts()] == [
-            "not_in_optimizer",
-            "dead_units",
-            "gradient_spike",
-            "nonfinite",
-        ]
+        own = [text.split()[0] for text in chips.all_inner_texts() if "abandoned" not in text]
+        assert own == ["not_in_optimizer", "dead_units", "gradient_spike", "nonfinite"]
+        assert chips.last.inner_text() == "gradient_spike in layer_1, step 13, of the abandoned history@0"
         for chip in chips.all():
             chip.click()
             assert len(numbers(page, "Evidence")) > 10
