@@ -32,8 +32,8 @@ SIGNATURES = {
     "compute_layer_metrics": f"model, *, sources=('weight',), detail='layer', {OVERRIDES}",
     "get_all_metrics": "",
     "watch": "model, optimizer=None, *, scaler=None, log=None, **options",
-    "load_history": "path, *, sources=None, detail='tensor', steps=None, stats=None",
-    "load_scalars": "path",
+    "load_history": "path, *, sources=None, detail='tensor', steps=None, stats=None, attempt=None",
+    "load_scalars": "path, *, attempt=None",
     "compare_runs": "a, b, *, rtol=0.001, overlap=False",
     "make_report": "*runs, steps=None",
     "analyze_batch": "batch, *, pad_token_id=None, eos_token_id=None, ignore_index=None, vocab_size=None, "

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lit_layerstats.layout.types import OUTER_DEPTHS
 from lit_layerstats.storage.history_format import detail_of
-from lit_layerstats.storage.reader import ALL_STEPS, Reader, Selection, Steps, codes
+from lit_layerstats.storage.reader import codes
 
 OUTPUT_SOURCES = ("act", "act_grad", "attn", "routing", "logits", "recorded", "spread")
 """Those that describe the passes, and not parameters."""
@@ -63,8 +63,3 @@ class Catalog:
             if each.layer is not None and re.search(r"_\d+$", each.part):
                 keys[each.part] = 0, stacks.index(each.stack), each.layer
         return {part: depth for depth, part in enumerate(sorted(keys, key=keys.__getitem__))}
-
-
-def sampled_steps(reader: Reader, span: Steps = ALL_STEPS) -> NDArray[np.int64]:
-    tables = reader.tables(Selection(steps=span, details=("global", "layer"), statistics=()))
-    return np.unique(np.concatenate([np.zeros(0, np.int64), *(np.unique(each["step"].to_numpy()) for each in tables)]))
