@@ -12,7 +12,7 @@ OBJECTIVES = ("causal", "causal_shifted", "masked", "seq2seq", "token")
 # Each role that a batch's entry can have, and the keys that it usually goes by.
 ROLES: dict[str, tuple[Key, ...]] = {
     "input_ids": ("input_ids",),
-    "attention_mask": ("attention_mask",),
+    "attention_mask": ("attention_mask", "src_key_padding_mask", "key_padding_mask"),
     "labels": ("labels",),
     "position_ids": ("position_ids",),
     "sequence_ids": ("sequence_ids", "seq_idx"),

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_layerstats.batches.containers import Key
 from lit_layerstats.batches.conventions import Conventions
 from lit_layerstats.batches.padding import is_open
-from lit_layerstats.batches.reading import PER_TOKEN, as_tensor
+from lit_layerstats.batches.reading import PER_TOKEN, as_tensor, marks_padding
 from lit_layerstats.batches.view import View
 
 _FIRST_VALUES = 8
@@ -47,7 +48,7 @@ def describe_tensors(view: View) -> dict[str, TensorDescription]:
     roles = {key: role for role, key in view.entries.names.items()} | dict.fromkeys(view.entries.label_keys, "labels")
     tensors = {key: as_tensor(value) for key, value in view.entries.fields.items()}
     return {
-        str(key): _describe(tensor, view.entries.fields[key], _non_padding(view, roles.get(key), tensor))
+        str(key): _describe(tensor, view.entries.fields[key], _non_padding(view, key, roles.get(key), tensor))
         for key, tensor in tensors.items()
         if tensor is not None and tensor.ndim and tensor.layout is torch.strided
     }
@@ -61,9 +62,9 @@ def _describe(tensor: Tensor, given: object, non_padding: int) -> TensorDescript
     return TensorDescription(tuple(tensor.shape), dtype, str(tensor.device), first, non_padding, low, high)
 
 
-def _non_padding(view: View, role: str | None, tensor: Tensor) -> int:
+def _non_padding(view: View, key: Key, role: str | None, tensor: Tensor) -> int:
     if role in ("attention_mask", "decoder_attention_mask"):
-        return int(is_open(tensor).count_nonzero())
+        return int((tensor == 0 if marks_padding(key) else is_open(tensor)).count_nonzero())
     pad_values = {"input_ids": view.pad, "decoder_input_ids": view.pad, "labels": view.ignore_index}
     pad = (pad_values | dict.fromkeys(PER_TOKEN[1:], -1)).get(role or "")
     if pad is not None:

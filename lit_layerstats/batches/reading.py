@@ -100,6 +100,17 @@ def as_tensor(value: object) -> Tensor | None:
     return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array)
 
 
+def marks_padding(key: Key) -> bool:
+    """Whether it names one of torch's own masks, which are False or zero on the real tokens."""
+    return str(key).endswith("key_padding_mask")
+
+
+def read_tensor(key: Key, value: object) -> Tensor | None:
+    """`as_tensor`, with torch's own masks made True on the real tokens, as all others are."""
+    tensor = as_tensor(value)
+    return tensor == 0 if tensor is not None and marks_padding(key) else tensor
+
+
 def has_position_axes(positions: object, ids: Tensor) -> bool:
     """Whether they are [axes, rows, length], as in a model for images and text."""
     if not isinstance(positions, Tensor) or positions.ndim != 3 or ids.ndim != 2:
@@ -115,15 +126,16 @@ def _may_be_causal(entries: Entries) -> bool:
 
 def _take_masks(entries: Entries, ids: Tensor) -> None:
     (rows, length), dense, has_causal = entries.ids.shape, [], False
+    key = entries.names["attention_mask"]
     for layer_type, given in each_mask(entries.given("attention_mask")):
         if given is None:
             has_causal |= layer_type in ATTENTION_LAYERS
         elif isinstance(given, BlockMask) and _block_mask_fits(given, rows, length):
             entries.block_masks.append(given)
-        elif (mask := _fit("attention_mask", as_tensor(given), ids, None)) is not None:
+        elif (mask := _fit("attention_mask", read_tensor(key, given), ids, None)) is not None:
             dense.append(mask)
         elif layer_type not in COMPRESSED_LAYERS:
-            name = repr(entries.names["attention_mask"]) + ("" if layer_type is None else f"[{layer_type!r}]")
+            name = repr(key) + ("" if layer_type is None else f"[{layer_type!r}]")
             _add_mismatch(entries, name, given, f"shape [{rows}, {length}]")
     if dense:
         entries.tensors["attention_mask"] = join_masks(dense, with_causal=has_causal)
@@ -143,7 +155,7 @@ def _take(entries: Entries, role: str, ids: Tensor) -> None:
         fits = len(given) == rows if isinstance(given, list | tuple) else rows == 1 or not isinstance(given, str)
         fitted = None
     else:
-        tensor = as_tensor(given)
+        tensor = read_tensor(entries.names[role], given)
         if tensor is not None:
             tensor = _for_the_tokens(entries, role, tensor, ids)
             if tensor is None:

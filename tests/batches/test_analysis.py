@@ -177,3 +177,13 @@ def test_a_report_prints_and_decoded_text_stays_text():
     assert [tag in report._repr_html_() for tag in ("<script>", "<td><b>", "&lt;script&gt;")] == [False, False, True]
     coloured = report.show(0, colour=True) + report.show(1, colour=True)
     assert [coloured.count(f"\x1b[{code}m") for code in ("34;3", "32;4", "90")] == [3, 2, 2]
+
+
+@pytest.mark.parametrize("mask", [[False, False, False, True], [0, 0, 0, 1], [0, 0, 0, -torch.inf]])
+@pytest.mark.parametrize("key", ["src_key_padding_mask", "tgt_key_padding_mask"])
+def test_torchs_own_mask_marks_the_padding(key, mask):
+    batch = row(input_ids=[5, 6, 7, 0], **{key: mask})
+    keys = None if key.startswith("src") else {"attention_mask": key}
+    report = analyze_batch(batch, keys=keys)
+    assert (report.ok, report.padding_frac, report.tensors[key].non_padding) == (True, 0.25, 3)
+    assert BatchStats(keys=keys)(batch)["tokens"] == 3
