@@ -14,7 +14,7 @@ init: base         # what the novel phase starts from: base, scratch, pretrained
 run: null          # picks the training seed
 k_shot: 5
 shuffle_seed: 0    # picks the shots
-score: null        # what a job returns to a tuning sweeper; null for the loss, or the accuracy if Optuna maximizes
+score: null        # the validation score for a tuning sweeper; null for the loss, or the accuracy if Optuna maximizes
 
 ckpt_dir: checkpoints
 checkpoint_every_n_steps: 250

@@ -41,12 +41,14 @@ def _run(config: DictConfig, launch: Launch) -> float | list[float] | None:
         job = Job(settings, launch)
     if launch.is_first:
         _said.clear()
-    for note in [scores.SPOILT] * bool(launch.directions) + job.notes:
+    for note in job.notes:
         if note not in _said:
             _said.add(note)
             print(note)
     results = job.run()
-    return scores.returned(settings, launch.directions, results) if results else None
+    if not results:
+        return None
+    return scores.returned(settings, launch.directions, results["validation"] if launch.is_tuning else results)
 
 
 def quieten_libraries() -> None:

@@ -26,8 +26,8 @@ def training_seed(settings: AttrDict) -> int:
     return stable_number("run", settings.run) % 2**32
 
 
-def build_data(settings: AttrDict) -> LightningDataModule:
-    data: LightningDataModule = _build("dataset", settings.dataset, _offered(settings))
+def build_data(settings: AttrDict, *, is_tuning: bool = False) -> LightningDataModule:
+    data: LightningDataModule = _build("dataset", settings.dataset, _offered(settings) | {"is_tuning": is_tuning})
     return data
 
 

@@ -38,7 +38,7 @@ class Job:
         self._start = check(settings, launch)
         made_from = provenance.of_the_code(settings)
         seed_everything(building.training_seed(settings), workers=True, verbose=False)
-        self._data = building.build_data(settings)
+        self._data = building.build_data(settings, is_tuning=launch.is_tuning)
         start.check_against_base(settings, self._data, self._start)
         fingerprints = getattr(self._data, "fingerprint", None), start.identity_of_start(settings, self._start)
         identity = identity_of(settings, *fingerprints)
@@ -66,6 +66,8 @@ class Job:
         with self._launch.where_it_began():
             model = building.build_model(settings, self._data)
             scores.check_is_testable(model, self._data)
+            if self._launch.is_tuning:
+                scores.check_has_validation(self._data, model)
             start_weights = start.put_in(model, settings, self._start)
         trainer = self._trainer() if settings.mode == "train" else None
         if trainer is None:
@@ -84,7 +86,8 @@ class Job:
 
     def _is_done(self) -> bool:
         self._cell.check_is(self._own)
-        if is_done := self._settings.mode == "train" and self._cell.is_finished:
+        lacks_a_score = self._launch.is_tuning and "validation" not in self._cell.results
+        if is_done := self._settings.mode == "train" and self._cell.is_finished and not lacks_a_score:
             print(f"{self._cell.output / RESULTS} is finished; skipped")
         return is_done
 
@@ -143,6 +146,9 @@ class Job:
         record = {name: settings[name] for name in ("task_name", "phase", "init", "run")}
         record |= {name: novel.get(name) for name in ("k_shot", "shuffle_seed")}
         record |= {"steps": step, **measured, "shots": getattr(self._data, "shots", None)}
+        if self._launch.is_tuning:
+            record["validation"] = scores.validate(trainers.testing_trainer(settings), model, self._data)
+            measured |= {f"validation {name}": value for name, value in record["validation"].items()}
         record["drift"] = weights.drift(model, start_weights) if start_weights else {}
         record["versions"] = {"lit_layerstats": __version__, "python": platform.python_version()}
         record["versions"] |= {name: version(name) for name in ("torch", "lightning")}

@@ -22,6 +22,8 @@ class Launch:
     """The class of a sweep's launcher; None outside a sweep."""
     directions: list[str]
     """Optuna's; empty under any other sweeper."""
+    is_tuning: bool
+    """Whether a sweeper chooses settings by what the jobs return, as any but Hydra's basic one is taken to."""
     is_first: bool
     """Whether no job of the sweep came before."""
     cwd: str
@@ -49,13 +51,15 @@ def current_launch(config: DictConfig) -> Launch:
             _check_headers(Path(source.path), hydra.runtime.choices)
             overrides = [f"--config-dir={source.path}", *overrides]
     given = hydra.sweeper.get("direction", ListConfig([])) if is_sweep else ListConfig([])
+    directions = given if isinstance(given, ListConfig) else [given]
     return Launch(
-        overrides,
-        hydra.launcher["_target_"] if is_sweep else None,
-        [getattr(direction, "name", direction) for direction in (given if isinstance(given, ListConfig) else [given])],
-        not OmegaConf.select(hydra, "job.num"),
-        hydra.runtime.cwd,
-        {name: OmegaConf.to_yaml(value) for name, value in files.items()},
+        overrides=overrides,
+        launcher=hydra.launcher["_target_"] if is_sweep else None,
+        directions=[getattr(direction, "name", direction) for direction in directions],
+        is_tuning=is_sweep and not hydra.sweeper["_target_"].endswith("BasicSweeper"),
+        is_first=not OmegaConf.select(hydra, "job.num"),
+        cwd=hydra.runtime.cwd,
+        files={name: OmegaConf.to_yaml(value) for name, value in files.items()},
     )
 
 

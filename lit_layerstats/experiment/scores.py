@@ -1,5 +1,6 @@
-"""A cell's scores on its test examples, and the one that a tuning sweeper is given."""
+"""A cell's scores on its test examples, and those on its validation examples, which a tuning sweeper is given."""
 
+import copy
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -10,14 +11,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.building import target_of
+from lit_layerstats.experiment.data.base import StepData
 from lit_layerstats.experiment.errors import ExperimentError
 
 # The score that each of Optuna's directions goes with.
 _USUAL = {"minimize": "loss", "maximize": "accuracy"}
-SPOILT = (
-    "Tuning on the test examples spoils them: the best trial's score is too good. Report the chosen settings on "
-    "other data."
-)
 
 
 def check_is_testable(model: LightningModule, data: LightningDataModule) -> None:
@@ -34,6 +32,15 @@ def check_is_testable(model: LightningModule, data: LightningDataModule) -> None
         raise ExperimentError(f"{type(data).__name__} needs a {loader}, so that the cell has a result")
 
 
+def check_has_validation(data: LightningDataModule, model: LightningModule | None = None) -> None:
+    why = "A tuning sweep scores its trials on validation examples, so that the test examples stay unseen"
+    if isinstance(data, StepData):
+        if data.validation is None:
+            raise ExperimentError(f"{why}, and none is left beside the others: lower k_shot, or add examples")
+    elif not (is_overridden("val_dataloader", data, LightningDataModule) or is_overridden("val_dataloader", model)):
+        raise ExperimentError(f"{why}: give {type(data).__name__} a val_dataloader")
+
+
 def evaluate(trainer: Trainer, model: LightningModule, data: LightningDataModule) -> dict[str, float]:
     run = trainer.test if is_overridden("test_step", model) else trainer.validate
     logged = {name: value for part in run(model, datamodule=data, verbose=False) for name, value in part.items()}
@@ -41,6 +48,22 @@ def evaluate(trainer: Trainer, model: LightningModule, data: LightningDataModule
     if not scores:
         raise ExperimentError(f"{type(model).__name__} logged no score: call self.log('loss', ...) in its test_step")
     return {"accuracy" if name == "acc" else name: value for name, value in scores.items()}
+
+
+def validate(trainer: Trainer, model: LightningModule, data: LightningDataModule) -> dict[str, float]:
+    """The test step is run on the validation examples, so that both have the same scores."""
+    if not is_overridden("test_step", model):
+        return evaluate(trainer, model, data)
+    if isinstance(data, StepData) and data.validation is not None:
+        loader = data.loader_of(data.validation)
+    else:
+        data.prepare_data()
+        data.setup("validate")
+        loader = (data if is_overridden("val_dataloader", data, LightningDataModule) else model).val_dataloader()
+    # The copy keeps the data's own hooks, such as those that move a batch to the device.
+    stand_in = copy.copy(data)
+    stand_in.test_dataloader = lambda: loader  # type: ignore[method-assign]
+    return evaluate(trainer, model, stand_in)
 
 
 def objectives(settings: AttrDict, directions: Sequence[str]) -> list[str]:

@@ -15,7 +15,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lit_layerstats.experiment import building, trainers
+from lit_layerstats.experiment import building, scores, trainers
 from lit_layerstats.experiment.app import quieten_libraries
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.cell import Cell, identity_of
@@ -116,9 +116,8 @@ def _checked(config: DictConfig, choices: list[Choice]) -> list[_Planned]:
         cells.append(_Planned(choice, settings, groups, not re.search(r"\$\{now:|job\.id", text)))
     _check_folders_are_distinct(cells)
     if len(cells) > 1:  # Hydra goes on after a job has failed.
-        _rehearse(
-            [cell.settings for cell in cells], is_here=config.hydra.launcher["_target_"].endswith("BasicLauncher")
-        )
+        is_here = config.hydra.launcher["_target_"].endswith("BasicLauncher")
+        _rehearse([cell.settings for cell in cells], is_here=is_here, is_tuning=launch.is_tuning)
     return cells
 
 
@@ -163,13 +162,15 @@ def _identity(settings: AttrDict) -> dict[str, Any]:
     return identity_of(settings, None, None if starts_as_made else settings.init)
 
 
-def _rehearse(cells: list[AttrDict], *, is_here: bool) -> None:
+def _rehearse(cells: list[AttrDict], *, is_here: bool, is_tuning: bool) -> None:
     """Makes the built-in data of the cells, and where they will run on this machine their Trainers and models."""
     if is_here:
         for settings in {repr(cell.trainer): cell for cell in cells}.values():
             trainers.fitting_trainer(settings, ".", False, [])
     for settings in _most_demanding(cells):
-        data = building.build_data(settings)
+        data = building.build_data(settings, is_tuning=is_tuning)
+        if is_tuning:
+            scores.check_has_validation(data)
         if is_here and settings.model["_target_"].startswith("lit_layerstats."):
             building.build_model(settings, data)
 

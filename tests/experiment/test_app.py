@@ -9,7 +9,7 @@ from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 from lightning.pytorch import Callback
 
-from lit_layerstats import LayerStatsMonitor, load_history
+from lit_layerstats import LayerStatsMonitor, LayerStatsWarning, load_history
 from tests.experiment.cells import DIGITS, NOVEL, results
 
 CELL = "digits/novel/run-default/1-shot/shuffle_seed-0"
@@ -106,7 +106,8 @@ def test_a_cut_off_checkpoint_is_passed_over_for_the_one_before(train):
         os.truncate(f"checkpoints/digits/base/checkpoint-{step}/model.ckpt", 2000)
     assert "has no finished run" in train(NOVEL, fails=True)
     assert "checkpoint-6" in train(NOVEL, "init=checkpoints/digits/base", fails=True)
-    printed = train(DIGITS)
+    with pytest.warns(LayerStatsWarning, match="abandons"):
+        printed = train(DIGITS)
     assert (printed.count("is cut off"), printed.count("resumes from step 2")) == (2, 1)
     assert results("digits/base") == whole
 

@@ -23,6 +23,15 @@ def test_digits_test_images_are_fixed_and_never_shots_or_base_images():
     assert not images(many.test) & (images(many.train) | images(base.train))
 
 
+@pytest.mark.parametrize("name", ["base", "novel"])
+def test_tuning_has_validation_images_of_its_own_and_the_same_shots_and_tests(name):
+    plain, tuned = (DigitsData([5, 6, 7], **phase(name, 3), is_tuning=is_tuning) for is_tuning in (False, True))
+    assert (tuned.shots, images(tuned.test)) == (plain.shots, images(plain.test))
+    assert tuned.validation.count > 200
+    assert not images(tuned.validation) & (images(tuned.train) | images(tuned.test))
+    assert (tuned.fingerprint == plain.fingerprint) == (name == "novel")
+
+
 @pytest.fixture
 def tree():
     generator = np.random.default_rng(0)
@@ -106,14 +115,23 @@ def test_no_shot_has_a_test_images_pixels_and_an_image_of_two_classes_is_named()
     shutil.copy("t/cat/6.bmp", "t/dog/stray.bmp")
     shutil.copy("t/ant/0.bmp", "t/dog/z.bmp")
     data = folder("t", 0.5, **phase("novel", 3))
-    assert (len(images(data.train)), len(images(data.test)), images(data.train) & images(data.test)) == (6, 7, set())
+    assert (len(images(data.train)), len(images(data.test)), images(data.train) & images(data.test)) == (6, 6, set())
     assert data.notes == [
         "dropped 6 repeats of earlier examples",
         "dropped 1 example found in two classes: cat/6.bmp and dog/stray.bmp",
-        "found 1 novel image in a base class too: dog/z.bmp and t/ant/0.bmp",
+        "no score counts 1 novel image of a base class: dog/z.bmp and t/ant/0.bmp",
     ]
     with pytest.raises(ValueError, match=r"'cat' has 6: lower k_shot.*6 repeats"):
         folder("t", 0.5, **phase("novel", 4))
+
+
+def test_the_base_phase_trains_on_no_test_image_be_it_repeated_or_turned():
+    plant("t/ant", "t/bee", "t/cat", count=7)
+    shutil.copy("t/ant/1.bmp", "t/ant/7.bmp")
+    shutil.copy("t/ant/6.bmp", "t/bee/7.bmp")
+    Image.open("t/bee/1.bmp").rotate(90).save("t/bee/8.bmp")
+    data = folder("t", ["cat"], **phase("base"))
+    assert (data.train.count + data.test.count, images(data.train) & images(data.test)) == (4 * 13, set())
 
 
 def test_each_file_is_read_once(monkeypatch):

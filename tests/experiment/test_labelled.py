@@ -12,6 +12,7 @@ from lit_layerstats.experiment.data.columns import Wanted
 from lit_layerstats.experiment.data.families import read_families
 from lit_layerstats.experiment.data.labelled import LabelledData
 from lit_layerstats.experiment.data.tables import read_table
+from lit_layerstats.experiment.scores import check_has_validation
 from tests.experiment.cells import every, phase
 from tests.experiment.conftest import WORDS
 
@@ -196,6 +197,14 @@ def test_repeats_by_tokens_are_counted_and_an_example_of_two_classes_is_named(lo
         "data: dropped 2 repeats of earlier examples",
         "data: dropped 1 example found in two classes: line 12 ('dog' as 'wild') and line 13 ('dog' as 'pet, small')",
     ]
+
+
+def test_tuning_validates_on_the_examples_that_are_neither_shots_nor_tests(load):
+    plain, tuned = (load(table(), k=1, is_tuning=is_tuning) for is_tuning in (False, True))
+    assert (tuned.shots, tuned.fingerprint) == (plain.shots, plain.fingerprint)
+    assert sorted(tuned.shots + tuned.validation.texts.tolist()) == [0, 1, 4, 5]
+    with pytest.raises(ValueError, match="none is left beside the others: lower k_shot"):
+        check_has_validation(load(table(), k=2, is_tuning=True))
 
 
 def test_held_out_classes_are_the_novel_ones(load):

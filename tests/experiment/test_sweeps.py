@@ -77,12 +77,57 @@ def test_a_sweep_that_cannot_end_well_is_refused_before_training(train, sweep, w
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("direction", "score", "best"), [("minimize", "loss", min), ("maximize", "accuracy", max)])
-def test_optuna_is_given_each_cells_score(train, direction, score, best):
+def test_optuna_is_given_each_cells_validation_score(train, direction, score, best):
     rates = shlex.quote("training.base.lr=tag(log,interval(1e-3,1))")
-    printed = train(QUICK, OPTUNA, rates, f"hydra.sweeper.direction={direction} 'task_name=t${{hydra:job.num}}'")
-    assert printed.count("Tuning on the test examples spoils them") == 1
+    train(QUICK, OPTUNA, rates, f"hydra.sweeper.direction={direction} 'task_name=t${{hydra:job.num}}'")
     found = yaml.safe_load(next(Path("checkpoints").rglob("optimization_results.yaml")).read_text())
-    assert found["best_value"] == best(results(f"t{number}/base")[score] for number in range(3))
+    assert found["best_value"] == best(results(f"t{number}/base")["validation"][score] for number in range(3))
+
+
+POINTS = """
+import lightning as L
+import torch
+
+class Data(L.LightningDataModule):
+    def train_dataloader(self):
+        return [torch.ones(1)]
+
+    def test_dataloader(self):
+        return [torch.tensor([3.0])]
+
+class Validated(Data):
+    def val_dataloader(self):
+        return [torch.tensor([7.0])]
+
+class Net(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+
+    def training_step(self, batch):
+        return self.weight * batch
+
+    def test_step(self, batch):
+        self.log("loss", batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+"""
+
+
+@pytest.mark.slow
+def test_a_users_data_is_tuned_on_its_validation_loader_even_where_the_cell_was_finished_without(train):
+    Path("tuned_points.py").write_text(POINTS)
+    for group, target in (("dataset", "Validated"), ("model", "Net")):
+        Path("conf", group).mkdir(parents=True)
+        Path("conf", group, "d.yaml").write_text(f"_target_: tuned_points.{target}")
+    own = "--config-dir conf dataset=d model=d callbacks=none training.base.max_steps=1"
+    tune = "-m hydra/sweeper=optuna hydra.sweeper.n_trials=1"
+    assert "give Data a val_dataloader" in train(own, tune, "dataset._target_=tuned_points.Data", fails=True)
+    train(own)
+    train(own, tune)
+    found = yaml.safe_load(next(Path("checkpoints").rglob("optimization_results.yaml")).read_text())
+    assert (found["best_value"], results("d/base")["loss"]) == (7, 3)
 
 
 @pytest.mark.slow

@@ -35,10 +35,12 @@ def documents_of(data, unit="lines"):
     return list(read_documents(name, unit))
 
 
-def text_data(data, row_length=8, name="base", **more):
+def text_data(data, row_length=8, name="base", is_tuning=False, **more):
     if data is not None:
         Path("text").write_bytes(data)
-    return TextData("text", "text", "lines", row_length, None, token_cache="cache", **phase(name, **more))
+    return TextData(
+        "text", "text", "lines", row_length, None, token_cache="cache", is_tuning=is_tuning, **phase(name, **more)
+    )
 
 
 @pytest.mark.parametrize("how", SAVED)
@@ -100,6 +102,17 @@ def test_repeats_are_counted_and_no_shot_is_a_test_document():
     assert shots.split("<eos>")[:-1] == [f"line {n}" for n in range(0, 40, 2)]
     assert tested.split("<eos>")[:-1] == [f"line {n}" for n in range(1, 40, 2)]
     assert data.notes == ["text: dropped 40 repeats of earlier documents"]
+
+
+@pytest.mark.parametrize(("name", "counts"), [("base", [32, 4, 4]), ("novel", [3, 17, 20])])
+def test_tuning_splits_the_documents_three_ways_and_keeps_the_tests(name, counts):
+    def documents(rows):
+        return ByteTokenizer().decode(every(rows)["input_ids"][0].tolist()).split("<eos>")[:-1]
+
+    plain, tuned = (text_data(LINES, 400, name, is_tuning, k=3) for is_tuning in (False, True))
+    parts = [documents(rows) for rows in (tuned.train, tuned.validation, tuned.test)]
+    assert (list(map(len, parts)), len({text for part in parts for text in part})) == (counts, 40)
+    assert (tuned.shots, parts[2]) == (plain.shots, documents(plain.test))
 
 
 def test_repeats_are_found_across_blocks(monkeypatch):

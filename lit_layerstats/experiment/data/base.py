@@ -34,6 +34,8 @@ class TensorRows(Columns):
 class StepData(LightningDataModule):
     train: Rows
     test: Rows
+    validation: Rows | None = None
+    """What a tuning sweep scores its trials on, where the data was made for one and has examples to spare."""
     fingerprint: str
     """Changes with the examples that this cell trains and tests on."""
 
@@ -51,8 +53,11 @@ class StepData(LightningDataModule):
         return _Steps(self, self.trainer)
 
     def test_dataloader(self) -> DataLoader[Columns]:
-        places: Any = range(self.test.count)
-        return DataLoader(places, self.batch_size, collate_fn=self.test.take)
+        return self.loader_of(self.test)
+
+    def loader_of(self, rows: Rows) -> DataLoader[Columns]:
+        places: Any = range(rows.count)
+        return DataLoader(places, self.batch_size, collate_fn=rows.take)
 
 
 class _Steps:

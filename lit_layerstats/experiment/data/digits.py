@@ -25,6 +25,7 @@ class DigitsData(ClassData):
         batch_size: int,
         seed: int,
         every_class_is_novel: bool = False,
+        is_tuning: bool = False,
     ) -> None:
         if not isinstance(held_out, Sequence) or any(digit not in range(10) for digit in held_out):
             raise ExperimentError(f"dataset.held_out must be a list of digits, such as [7,8,9]; got {held_out!r}")
@@ -34,6 +35,5 @@ class DigitsData(ClassData):
             raise ExperimentError(f"dataset.held_out={held_out} leaves the {phase} phase no class")
         images = torch.tensor(digits.images[chosen] / 16, dtype=torch.float32)[:, None]
         novel = novel_settings if phase == "novel" else None
-        super().__init__(
-            images, digits.target[chosen].tolist(), chosen.tolist(), novel, batch_size=batch_size, seed=seed
-        )
+        classes, names = digits.target[chosen].tolist(), chosen.tolist()
+        super().__init__(images, classes, names, novel, batch_size=batch_size, seed=seed, is_tuning=is_tuning)

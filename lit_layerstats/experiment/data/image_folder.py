@@ -42,6 +42,7 @@ class ImageFolderData(ClassData):
         batch_size: int,
         seed: int,
         every_class_is_novel: bool = False,
+        is_tuning: bool = False,
     ) -> None:
         if size < 2:
             raise ExperimentError(f"dataset.size must be 2 or more; got {size}")
@@ -66,9 +67,13 @@ class ImageFolderData(ClassData):
             images = torch.cat([images.rot90(turns, (2, 3)) for turns in range(4)])
             labels = [(label, turns) for turns in range(4) for label in labels]
         names = [_inside(root, file) for _, file in files]
-        super().__init__(images, labels, names, novel_settings if is_novel else None, batch_size=batch_size, seed=seed)
-        if seen := [f"{_inside(root, file)} and {reader.copies[file]}" for _, file in files if file in reader.copies]:
-            self.notes.append(f"found {counted(len(seen), 'novel image')} in a base class too: {some_of(seen)}")
+        copies = {index: reader.copies[file] for index, (_, file) in enumerate(files) if file in reader.copies}
+        novel = novel_settings if is_novel else None
+        super().__init__(
+            images, labels, names, novel, batch_size=batch_size, seed=seed, is_tuning=is_tuning, known=list(copies)
+        )
+        if seen := [f"{names[index]} and {copy}" for index, copy in copies.items()]:
+            self.notes.append(f"no score counts {counted(len(seen), 'novel image')} of a base class: {some_of(seen)}")
         if named:
             self.notes.append(f"the novel phase will be refused, since {_as_one_class(named)}")
         if numbered:

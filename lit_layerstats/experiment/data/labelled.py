@@ -75,6 +75,7 @@ class LabelledData(StepData):
         seed: int,
         token_cache: str,
         every_class_is_novel: bool = False,
+        is_tuning: bool = False,
     ) -> None:
         super().__init__(batch_size=batch_size, seed=seed)
         if tokenizer is None:
@@ -98,13 +99,15 @@ class LabelledData(StepData):
             name: members[name] for name in _of_the_phase(members, novel, None if self.has_every_class else held_out)
         }
         self.notes += untested(members)
-        train, test = split(members, novel, self.notes, test_examples)
+        train, validation, test = split(members, novel, self.notes, test_examples, is_tuning=is_tuning)
         test = test[(store.bounds(test + 1) - store.bounds(test)).argsort(kind="stable")]  # Alike lengths pad least.
         self.shots = train.tolist() if novel else None
         numbers = {name: number for number, name in enumerate(members)}
         labels = np.array([numbers.get(name, -1) for name in facts["classes"]], np.int64)[classes]
         pad = next((token for token in (coder.pad_token_id, coder.eos_token_id) if token is not None), 0)
         self.train, self.test = (PaddedRows(store, part, labels[part], pad) for part in (train, test))
+        if len(validation):
+            self.validation = PaddedRows(store, validation, labels[validation], pad)
         examples = f"{facts['contents']} {facts['digest']}".encode()
         self.fingerprint = hashlib.sha256(examples + train.tobytes() + test.tobytes()).hexdigest()[:16]
         self.model_arguments = {"num_classes": len(members), "max_length": length, "vocab_size": facts["vocab_size"]}

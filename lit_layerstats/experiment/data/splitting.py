@@ -23,13 +23,11 @@ class Screening:
     clashes: list[tuple[int, int]]
     """For each content that stands in two classes, an example from either."""
 
-    def notes(self, describe: Callable[[int], str], *, is_applied: bool = True) -> list[str]:
-        fate = "dropped" if is_applied else "the base phase's score may be too good, since it keeps"
-        notes = [f"{fate} {counted(self.repeats, 'repeat')} of earlier examples"] if self.repeats else []
+    def notes(self, describe: Callable[[int], str]) -> list[str]:
+        notes = [f"dropped {counted(self.repeats, 'repeat')} of earlier examples"] if self.repeats else []
         if self.clashes:
             pairs = some_of([f"{describe(one)} and {describe(other)}" for one, other in self.named], len(self.clashes))
-            fate = "dropped" if is_applied else "the base phase keeps"
-            notes.append(f"{fate} {counted(len(self.clashes), 'example')} found in two classes: {pairs}")
+            notes.append(f"dropped {counted(len(self.clashes), 'example')} found in two classes: {pairs}")
         return notes
 
     @property
@@ -59,13 +57,16 @@ def split(
     novel: Mapping[str, Any] | None,
     notes: list[str],
     most_tested: int | None = None,
-) -> tuple[Indices, Indices]:
-    """The training and the test examples, ascending. `novel` has `k_shot` and `shuffle_seed`.
+    *,
+    is_tuning: bool = False,
+) -> tuple[Indices, Indices, Indices]:
+    """The training, the validation and the test examples, ascending. `novel` has `k_shot` and `shuffle_seed`.
 
     The `notes` on what was dropped go into an error, since they may be why a class is short.
 
     Of each class, every fifth example of the base phase is for testing, and every second one of the novel phase. So a
-    class's test examples are the same for every k and seed, and are never shots.
+    class's test examples are the same for every k and seed, and are never shots. Only tuning has validation examples:
+    another fifth of the base phase, and what the novel phase's shots leave over.
     """
     period, reasons = 2 if novel else 5, "".join(f" ({note})" for note in notes)
     if len(members) < 2 or max(map(len, members.values())) < 2:
@@ -73,16 +74,26 @@ def split(
             f"this phase has {len(members)} classes and {sum(map(len, members.values()))} different examples; it needs "
             f"two classes or more, and two examples or more of one. Check the labels and dataset.held_out{reasons}"
         )
-    tested = [own[1::period] for own in members.values()]
-    if most_tested is not None:
-        tested = [own[np.linspace(0, len(own) - 1, min(len(own), most_tested)).astype(int)] for own in tested]
     spare = [np.delete(own, slice(1, None, period)) for own in members.values()]
     train = np.sort(np.concatenate(spare))
     if novel:
         _check_are_enough(members, novel["k_shot"], reasons)
         classes = np.repeat(np.arange(len(spare)), list(map(len, spare)))[np.concatenate(spare).argsort()]
         train = train[sample_k_shot(classes.tolist(), novel["k_shot"], novel["shuffle_seed"])]
-    return train, np.sort(np.concatenate(tested))
+    test = _spread([own[1::period] for own in members.values()], most_tested)
+    if not is_tuning:
+        return train, train[:0], test
+    if novel:
+        return train, _spread([np.setdiff1d(own, train) for own in spare], most_tested), test
+    validation = _spread([own[3::period] for own in members.values()], most_tested)
+    return np.setdiff1d(train, validation), validation, test
+
+
+def _spread(classes: list[Indices], most: int | None) -> Indices:
+    """At most this many of each class, evenly apart."""
+    if most is not None:
+        classes = [own[np.linspace(0, len(own) - 1, min(len(own), most)).astype(int)] for own in classes]
+    return np.sort(np.concatenate(classes))
 
 
 def untested(members: Mapping[Hashable, Indices]) -> list[str]:

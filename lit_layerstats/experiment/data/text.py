@@ -31,6 +31,8 @@ _MOST_TEST_DOCUMENTS = 200
 class TextData(StepData):
     """Test documents are spread evenly over the file: a tenth of it, or half in the novel phase, and at most 200.
 
+    For tuning, the documents beside them are validation documents, unless they are shots.
+
     A shot's name is its place among the file's different documents. conf/dataset/text.yaml describes the arguments.
     """
 
@@ -50,6 +52,7 @@ class TextData(StepData):
         batch_size: int,
         seed: int,
         token_cache: str | None = None,
+        is_tuning: bool = False,
     ) -> None:
         super().__init__(batch_size=batch_size, seed=seed)
         is_novel = phase == "novel"
@@ -68,22 +71,31 @@ class TextData(StepData):
             )
         store = self._store(None if path is None else str(path), documents, coder, token_cache)
         test = range(1, len(store), max(2 if is_novel else 10, -(-len(store) // _MOST_TEST_DOCUMENTS)))
-        train = [range(before + 1, after) for before, after in pairwise([-1, *test, len(store)])]
+        validation = set(range(0 if is_novel else 2, len(store), test.step) if is_tuning else ())
+        train = [
+            range(before + 1, after) for before, after in pairwise([-1, *sorted({*test, *validation}), len(store)])
+        ]
         if is_novel:
             if (k := novel_settings["k_shot"]) > (spare := len(store) - len(test)):
                 raise ExperimentError(f"{path} has {spare} documents beside its test ones, fewer than k_shot={k}")
             places = np.sort(drawn(range(spare), k, novel_settings["shuffle_seed"]))
             self.shots = shots = (places + np.searchsorted(test - np.arange(len(test)), places, "right")).tolist()
             train = [range(index, index + 1) for index in shots]
+            validation -= set(shots)
         pad = coder.eos_token_id if coder.pad_token_id is None else coder.pad_token_id
         self.train = PackedRows(store, train, row_length, pad)
         self.test = PackedRows(store, [range(index, index + 1) for index in test], row_length, pad)
         if is_novel:
             survey = self._survey(is_quiet=True)
         else:
-            survey = filled(store.folder / f"rows-{row_length}-{pad}", lambda _: self._survey(is_quiet=path is None))
+            name = f"rows-{row_length}-{pad}{'-tuning' if is_tuning else ''}"
+            survey = filled(store.folder / name, lambda _: self._survey(is_quiet=path is None))
         self.fingerprint = survey["fingerprint"]
         self.train.empty, self.test.empty = (np.array(rows, np.int64) for rows in survey["empty"])
+        if validation:
+            rows = PackedRows(store, [range(index, index + 1) for index in sorted(validation)], row_length, pad)
+            rows.empty = np.concatenate([passed_over for _, passed_over in rows.blocks("labels")])
+            self.validation = rows
         self.model_arguments = {"vocab_size": len(coder), "row_length": row_length}
         self.conventions = {"tokenizer": coder, "pad_token_id": pad, "objective": "causal"}
 
