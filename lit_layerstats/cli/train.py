@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from lit_layerstats.experiment.errors import ExperimentError
+from lit_layerstats.storage.credentials import without_credentials
 
 _FLAGS_WITHOUT_A_VALUE = ("-m", "--multirun", "-r", "--run", "--resolve")
 _MISTAKES = (ExperimentError, HydraException, OmegaConfBaseException, YAMLError, UnicodeDecodeError)
@@ -76,7 +77,7 @@ def _quoted(argument: str) -> str:
 
 
 def _one_line(error: Exception) -> str:
-    text = " ".join(str(error).partition("Config search path")[0].split())
+    text = " ".join(map(without_credentials, str(error).partition("Config search path")[0].split()))
     if isinstance(error, UnicodeDecodeError):
         return f"a file is not UTF-8 ({text}): save the configs as UTF-8"
     if unknown := re.match(r"Could not override '(.*?)'\. To append", text):

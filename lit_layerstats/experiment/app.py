@@ -23,10 +23,11 @@ def run_cell(config: DictConfig) -> float | list[float] | None:
     quieten_libraries()
     launch = current_launch(config)
     try:
-        return _run(config, launch)
+        with launch.secrets.out_of_errors():
+            return _run(config, launch)
     except Exception as error:
         if launch.launcher:  # Hydra keeps a sweep's errors, and with them their frames, and raises only the first.
-            print(f"Not finished: {error}", file=sys.stderr)
+            print(f"Not finished: {launch.secrets.masked(str(error))}", file=sys.stderr)
             traceback.clear_frames(error.__traceback__)
         raise
     finally:
@@ -41,7 +42,7 @@ def _run(config: DictConfig, launch: Launch) -> float | list[float] | None:
         job = Job(settings, launch)
     if launch.is_first:
         _said.clear()
-    for note in job.notes:
+    for note in launch.secrets.masked(job.notes):
         if note not in _said:
             _said.add(note)
             print(note)

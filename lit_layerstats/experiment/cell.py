@@ -14,14 +14,18 @@ from lit_layerstats.experiment.checkpoints import checkpoints_in, every_checkpoi
 from lit_layerstats.experiment.errors import ExperimentError
 from lit_layerstats.experiment.paths import get_ckpt_path, get_output_path
 from lit_layerstats.experiment.settings import flattened
+from lit_layerstats.storage.credentials import without_credentials
 from lit_layerstats.storage.results import (
     CELL,
     CONTENTS,
     FAILURE,
     RESULTS,
+    WHERE_THE_DATA_IS,
     DamagedRecordError,
     differing_files,
     differing_keys,
+    files_of,
+    is_hidden,
     read_record,
     write_record,
 )
@@ -39,8 +43,6 @@ _HOW = (
 )
 # These keys of a dataset change none of its examples.
 _NO_DATA = ("name", "same_names_differ")
-# These keys of the built-in data only say where its examples are found.
-_WHERE = tuple(f"dataset.{key}" for key in ("path", "novel_path", "text_column", "label_column", "separator", "quoted"))
 
 
 def identity_of(settings: AttrDict, data_fingerprint: str | None, start_fingerprint: str | None) -> dict[str, Any]:
@@ -108,9 +110,7 @@ class Cell:
         is_free = (self.output / FAILURE).exists() and not every_checkpoint_in(self.folder)
         for folder, other in ((self.folder, {} if is_free else self.record), (self.output, self.results)):
             if other.get("identity") and (keys := _differences(other, own, unknown)):
-                changes = "; ".join(
-                    f"{key} was {other['identity'].get(key)}, is now {own['identity'].get(key)}" for key in keys
-                )
+                changes = "; ".join(_change(key, other["identity"].get(key), own["identity"].get(key)) for key in keys)
                 raise ExperimentError(
                     f"{folder} holds a run with another config: {changes}. Pass the earlier values to go on with it, "
                     f"give this run another task_name or ckpt_dir and inference.output_dir, or delete {self.folder} "
@@ -159,8 +159,8 @@ class Cell:
 
     def made_from(self, own: Mapping[str, Any]) -> dict[str, str]:
         """A cell that goes on after a file has changed is made from both versions, and so like no other cell."""
-        before = self.record.get("made_from") or {}
-        versions = {name: [*before.get(name, now).split("+"), now] for name, now in own["made_from"].items()}
+        before, files = files_of([self.record, own])
+        versions = {name: [*before.get(name, now).split("+"), now] for name, now in files.items()}
         return {name: "+".join(dict.fromkeys(digests)) for name, digests in versions.items()}
 
     def _set_aside_the_last_try(self) -> None:
@@ -176,9 +176,15 @@ class Cell:
         write_record(self.folder / CELL, self.record | fields)
 
 
+def _change(key: str, before: Any, now: Any) -> str:
+    if is_hidden(before) or is_hidden(now):
+        return f"{key} has another value"
+    return f"{key} was {without_credentials(str(before))}, is now {now}"
+
+
 def _differences(stored: Mapping[str, Any], own: Mapping[str, Any], unknown: Collection[str]) -> list[str]:
     """The built-in data's files may be anywhere and in any dialect, as long as they hold the same examples."""
     keys = [key for key in differing_keys(stored, own) if key not in unknown]
     if CONTENTS not in keys and own["identity"]["dataset._target_"].startswith("lit_layerstats."):
-        keys = [key for key in keys if key not in _WHERE]
+        keys = [key for key in keys if key not in WHERE_THE_DATA_IS]
     return [key for key in keys if key != CONTENTS] or keys

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
 
+from lit_layerstats.experiment.hiding import Secrets
 from lit_layerstats.experiment.shots import stable_number
 from lit_layerstats.integrations.lightning import trainer_access
 
@@ -35,8 +36,9 @@ class Resumable(Callback):
     With `ends_light`, the last step's checkpoint, which is never resumed, has no optimizer state.
     """
 
-    def __init__(self, folder: Path, every_n_steps: int, seed: int, *, ends_light: bool) -> None:
+    def __init__(self, folder: Path, every_n_steps: int, seed: int, secrets: Secrets, *, ends_light: bool) -> None:
         self._folder, self._interval, self._seed, self._ends_light = folder, every_n_steps, seed, ends_light
+        self._secrets = secrets
         self._saved_step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -59,7 +61,8 @@ class Resumable(Callback):
     def _save(self, trainer: Trainer) -> None:
         self._saved_step = trainer.global_step
         partial = self._folder / ".checkpoint.partial"
-        trainer.save_checkpoint(partial, weights_only=self._ends_light and self._saved_step >= trainer.max_steps)
+        with self._secrets.out_of_hparams("_hparams", trainer.lightning_module, getattr(trainer, "datamodule", None)):
+            trainer.save_checkpoint(partial, weights_only=self._ends_light and self._saved_step >= trainer.max_steps)
         if trainer.is_global_zero:
             (folder := self._folder / f"checkpoint-{self._saved_step}").mkdir(exist_ok=True)
             os.replace(partial, folder / FILE)

@@ -51,7 +51,11 @@ class Job:
             made_from[os.path.realpath(self._start)] = identity["init"]
         else:
             made_from |= provenance.of_the_pretrained_weights(settings)
-        self._own = {"identity": identity, "paths": real_paths(identity), "made_from": made_from}
+        self._own = {
+            "identity": launch.secrets.by_key(identity),
+            "paths": launch.secrets.by_key(real_paths(identity)),
+            "made_from": launch.secrets.by_name(made_from),
+        }
         if changed := self._cell.changed_files(self._own):
             self.notes.append(
                 f"{', '.join(changed)} changed since earlier cells of {settings.task_name} were made. Finished cells "
@@ -81,7 +85,8 @@ class Job:
                 return self._evaluate(model, start_weights) if is_first else {}
             except Exception as error:
                 if is_first and trainer is not None:
-                    write_record(cell.output / FAILURE, {"error": f"{type(error).__name__}: {error}"})
+                    message = self._launch.secrets.masked(str(error))
+                    write_record(cell.output / FAILURE, {"error": f"{type(error).__name__}: {message}"})
                 raise
 
     def _is_done(self) -> bool:
@@ -99,7 +104,8 @@ class Job:
                 if config and config.get("verbose"):
                     config.verbose = False
         seed, is_pretrained = building.training_seed(settings), settings.init in WITHOUT_A_BASE
-        resumable = Resumable(folder, settings.checkpoint_every_n_steps, seed, ends_light=is_pretrained)
+        interval = settings.checkpoint_every_n_steps
+        resumable = Resumable(folder, interval, seed, self._launch.secrets, ends_light=is_pretrained)
         callbacks = [*building.build_callbacks(settings, self._data), resumable]
         return trainers.fitting_trainer(settings, str(folder), building.build_logger(settings, str(folder)), callbacks)
 
@@ -117,7 +123,8 @@ class Job:
             elif self._settings.phase == "novel" and hasattr(model, "start_novel_phase"):
                 model.start_novel_phase(self._data)  # type: ignore[operator]
             try:
-                trainer.fit(model, datamodule=self._data, **_resuming(saved[max(saved)]) if saved else {})
+                with self._launch.secrets.out_of_hparams("_hparams_initial", model, self._data):
+                    trainer.fit(model, datamodule=self._data, **_resuming(saved[max(saved)]) if saved else {})
             finally:
                 _end_logging(trainer)
         step = max(checkpoints_in(cell.folder), default=0)
@@ -144,6 +151,8 @@ class Job:
         measured = scores.evaluate(trainers.testing_trainer(settings), model, self._data)
         novel = settings.dataset.novel_settings if settings.phase == "novel" else {}
         record = {name: settings[name] for name in ("task_name", "phase", "init", "run")}
+        if self._start is not None and settings.init != "base":
+            record["init"] = self._launch.secrets.masked(settings.init)
         record |= {name: novel.get(name) for name in ("k_shot", "shuffle_seed")}
         record |= {"steps": step, **measured, "shots": getattr(self._data, "shots", None)}
         if self._launch.is_tuning:

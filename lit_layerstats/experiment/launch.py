@@ -13,6 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from lit_layerstats.experiment.errors import ExperimentError
+from lit_layerstats.experiment.hiding import Secrets
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Launch:
     cwd: str
     """Where the command was given."""
     files: dict[str, str]
-    """What Hydra would have written to `.hydra`."""
+    """What Hydra would have written to `.hydra`, less the secrets."""
+    secrets: Secrets
 
     @contextmanager
     def where_it_began(self) -> Iterator[None]:
@@ -52,6 +54,7 @@ def current_launch(config: DictConfig) -> Launch:
             overrides = [f"--config-dir={source.path}", *overrides]
     given = hydra.sweeper.get("direction", ListConfig([])) if is_sweep else ListConfig([])
     directions = given if isinstance(given, ListConfig) else [given]
+    secrets = Secrets.of(config, hydra)
     return Launch(
         overrides=overrides,
         launcher=hydra.launcher["_target_"] if is_sweep else None,
@@ -59,7 +62,8 @@ def current_launch(config: DictConfig) -> Launch:
         is_tuning=is_sweep and not hydra.sweeper["_target_"].endswith("BasicSweeper"),
         is_first=not OmegaConf.select(hydra, "job.num"),
         cwd=hydra.runtime.cwd,
-        files={name: OmegaConf.to_yaml(value) for name, value in files.items()},
+        files={name: secrets.saved(value) for name, value in files.items()},
+        secrets=secrets,
     )
 
 

@@ -1,6 +1,7 @@
 """From Hydra's config to checked, plain settings."""
 
 import os
+import re
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.errors import ExperimentError
+from lit_layerstats.experiment.hiding import variables_read
 from lit_layerstats.experiment.paths import get_ckpt_path, get_output_path
-from lit_layerstats.storage.results import BASELINES
+from lit_layerstats.storage.results import BASELINES, slow_digest
 
 # Each number's type and least value.
 TRAINING = {
@@ -51,6 +53,7 @@ def settings_of(config: DictConfig, *, absolute: bool = False) -> AttrDict:
         if settings.mode != "infer":
             raise ExperimentError("inference.ckpt_steps picks the checkpoint for mode=infer: pass that too, or drop it")
     _settle_paths(settings, absolute)
+    _settle_task_name(settings, config)
     if settings.phase == "novel" and settings.init in BASELINES:
         settings.task_name = str(settings.task_name).removesuffix(f"-{settings.init}") + f"-{settings.init}"
     try:
@@ -86,6 +89,18 @@ def _settle_paths(settings: AttrDict, absolute: bool) -> None:
         settled(settings.inference.output_dir),
     )
     settings.token_cache = settled(settings.get("token_cache") or os.path.join(settings.ckpt_dir, ".tokens"))
+
+
+def _settle_task_name(settings: AttrDict, config: DictConfig) -> None:
+    """An environment variable's value names no new folder: the variable's name and a digest stand for it."""
+    with variables_read() as read:
+        name = str(config.task_name)
+    if not (variables := {value: variable for variable, value in read.items() if value}):
+        return
+    roots, endings = (settings.ckpt_dir, settings.inference.output_dir), ("", *(f"-{init}" for init in BASELINES))
+    if not any(os.path.isdir(f"{root}/{name}{ending}") for root in roots for ending in endings):
+        values = "|".join(map(re.escape, sorted(variables, key=len, reverse=True)))
+        settings.task_name = re.sub(values, lambda found: f"{variables[found[0]]}-{slow_digest(found[0])}", name)
 
 
 def _names_a_checkpoint(settings: AttrDict) -> bool:

@@ -12,7 +12,7 @@ from lit_layerstats.experiment.cell import Cell
 from lit_layerstats.experiment.checkpoints import FILE, checkpoints_in, every_checkpoint_in
 from lit_layerstats.experiment.errors import ExperimentError
 from lit_layerstats.experiment.settings import WITHOUT_A_BASE, flattened
-from lit_layerstats.storage.results import CELL, read_record
+from lit_layerstats.storage.results import CELL, is_same, read_record
 
 _SHARED_WITH_BASE = (
     "dataset",
@@ -70,11 +70,11 @@ def check_against_base(settings: AttrDict, data: LightningDataModule, start: Pat
         return
     stored, own = read_record(record), flattened(settings.to_dict())
     base = stored.get("identity", {})
-    if base.get("dataset._target_") != settings.dataset["_target_"]:
+    if not is_same(base.get("dataset._target_"), settings.dataset["_target_"]):
         return
     keys = [f"dataset.{key}" for key in getattr(data, "split_keys", ())]
     keys += [key for key in own if key.startswith("model.") and key.endswith(("heads", "_target_"))]
-    if differing := [f"{key}={base[key]}" for key in keys if key in base and base[key] != own[key]]:
+    if differing := [f"{key}={base[key]}" for key in keys if key in base and not is_same(base[key], own[key])]:
         raise ExperimentError(f"the base phase ran with {' and '.join(differing)}: pass the same to the novel phase")
     is_same_file = {*stored.get("made_from", {}).values()} & {*getattr(data, "made_from", {}).values()}
     if is_same_file and getattr(data, "has_every_class", False):

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
@@ -12,6 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -20,11 +22,13 @@ from lit_layerstats.experiment.app import quieten_libraries
 from lit_layerstats.experiment.attr_dict import AttrDict
 from lit_layerstats.experiment.cell import Cell, identity_of
 from lit_layerstats.experiment.errors import ExperimentError
+from lit_layerstats.experiment.hiding import Secrets
 from lit_layerstats.experiment.job import check
 from lit_layerstats.experiment.launch import as_typed, current_launch
 from lit_layerstats.experiment.paths import get_ckpt_path, get_output_path
 from lit_layerstats.experiment.settings import WITHOUT_A_BASE, settings_of
-from lit_layerstats.storage.results import CONTENTS
+from lit_layerstats.storage.folder import Folder
+from lit_layerstats.storage.results import CONTENTS, real_paths
 
 Choice = dict[str, str]
 """A value for each key of the command."""
@@ -34,6 +38,7 @@ Choice = dict[str, str]
 class _Planned:
     choice: Choice
     settings: AttrDict
+    secrets: Secrets
     groups: frozenset[str]
     is_foreseen: bool
     """False if its folder's name depends on the clock or on the id that a cluster will give it."""
@@ -44,22 +49,48 @@ class PlanSweep(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         quieten_libraries()
-        sweeper = config.hydra.sweeper["_target_"]
         try:
-            _expand_tilde(config)
-            if sweeper.endswith("BasicSweeper"):
-                planned = _checked(config, _grid(_values(config, is_tuning=False)))
-                cells = [cell.settings for cell in planned if cell.is_foreseen]
-                for settings in cells:
-                    Cell(settings).check_is({"identity": _identity(settings)}, unknown=(CONTENTS, "init"))
-                for settings in cells:
-                    get_output_path(settings, create=settings.mode == "train")
-            elif sweeper.endswith("OptunaSweeper"):
-                _checked(config, _one_at_a_time(_values(config, is_tuning=True)))
+            _plan(config)
         except (ExperimentError, HydraException, OmegaConfBaseException) as error:
             raise SystemExit(error) from None  # Hydra ignores any other exception.
         finally:
             HydraConfig.instance().cfg = None
+
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        """By now Hydra has saved the sweep's config, and the job's if `hydra.output_subdir` is set."""
+        hydra, paths = config.hydra, list[Path]()
+        if hydra.mode == RunMode.MULTIRUN:
+            paths.append(Path(hydra.runtime.cwd, hydra.sweep.dir, "multirun.yaml"))
+        if hydra.output_subdir is not None:
+            folder = Path(hydra.runtime.output_dir, hydra.output_subdir)
+            paths += [folder / f"{name}.yaml" for name in ("config", "hydra", "overrides")]
+        _save_again_without_secrets(config, paths)
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        _save_again_without_secrets(config, [Path(config.hydra.sweep.dir, "optimization_results.yaml")])
+
+
+def _save_again_without_secrets(config: DictConfig, paths: list[Path]) -> None:
+    secrets = Secrets.of(config, config.hydra)
+    for path in filter(Path.exists, paths):
+        saved = OmegaConf.load(path)
+        if (text := secrets.saved(saved)) != OmegaConf.to_yaml(saved):
+            Folder.at(path.parent.resolve()).write(path.name, text.encode())
+
+
+def _plan(config: DictConfig) -> None:
+    sweeper = config.hydra.sweeper["_target_"]
+    _expand_tilde(config)
+    if sweeper.endswith("BasicSweeper"):
+        cells = [cell for cell in _checked(config, _grid(_values(config, is_tuning=False))) if cell.is_foreseen]
+        for cell in cells:
+            identity = cell.secrets.by_key(_identity(cell.settings))
+            paths = cell.secrets.by_key(real_paths(_identity(cell.settings)))
+            Cell(cell.settings).check_is({"identity": identity, "paths": paths}, unknown=(CONTENTS, "init"))
+        for cell in cells:
+            get_output_path(cell.settings, create=cell.settings.mode == "train")
+    elif sweeper.endswith("OptunaSweeper"):
+        _checked(config, _one_at_a_time(_values(config, is_tuning=True)))
 
 
 def _expand_tilde(config: DictConfig) -> None:
@@ -105,19 +136,23 @@ def _checked(config: DictConfig, choices: list[Choice]) -> list[_Planned]:
     cells: list[_Planned] = []
     for number, choice in enumerate(choices):
         composed = _composed(config, choice, number)
-        launch, settings = current_launch(composed), settings_of(composed)
+        launch = current_launch(composed)
+        with launch.secrets.out_of_errors():
+            settings = settings_of(composed)
         # A sweep over both phases makes its own base checkpoint.
         bases = (cell.settings for cell in cells if cell.settings.phase == "base")
         wanted = get_ckpt_path(settings | {"phase": "base"}, create=False) if settings.init == "base" else settings.init
         is_promised = any(os.path.abspath(wanted) == os.path.abspath(get_ckpt_path(b, create=False)) for b in bases)
-        check(settings | {"init": "scratch"} if is_promised else settings, launch)
+        with launch.secrets.out_of_errors():
+            check(settings | {"init": "scratch"} if is_promised else settings, launch)
         text = OmegaConf.to_yaml(OmegaConf.masked_copy(composed, ["task_name", "run", "inference"]))
         groups = frozenset(composed.hydra.runtime.choices)
-        cells.append(_Planned(choice, settings, groups, not re.search(r"\$\{now:|job\.id", text)))
+        cells.append(_Planned(choice, settings, launch.secrets, groups, not re.search(r"\$\{now:|job\.id", text)))
     _check_folders_are_distinct(cells)
     if len(cells) > 1:  # Hydra goes on after a job has failed.
         is_here = config.hydra.launcher["_target_"].endswith("BasicLauncher")
-        _rehearse([cell.settings for cell in cells], is_here=is_here, is_tuning=launch.is_tuning)
+        with launch.secrets.out_of_errors():
+            _rehearse([cell.settings for cell in cells], is_here=is_here, is_tuning=launch.is_tuning)
     return cells
 
 

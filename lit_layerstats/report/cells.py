@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from lit_layerstats.storage.credentials import without_credentials
 from lit_layerstats.storage.results import BASELINES, CELL, FAILURE, RESULTS, DamagedRecordError, read_record
 
 _NOVEL = re.compile(r"(.*)/novel/run-([^/]+)/(\d+)-shot/shuffle_seed-([^/]+)")
@@ -85,7 +86,8 @@ def _read(cell: CellResult, folder: Path) -> CellResult:
             is_spoilt = "loss" in cell.record and cell.score("loss") is None
             return replace(cell, trouble="failed: its loss is not finite") if is_spoilt else cell
         if (folder / FAILURE).exists():
-            return replace(cell, trouble=f"failed: {' '.join(str(read_record(folder / FAILURE).get('error')).split())}")
+            words = str(read_record(folder / FAILURE).get("error")).split()
+            return replace(cell, trouble=f"failed: {' '.join(map(without_credentials, words))}")
     except DamagedRecordError:
         return replace(cell, trouble="failed: its record is damaged")
     return replace(cell, trouble="missing")

@@ -7,11 +7,20 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 from lit_layerstats._warnings import warn
 from lit_layerstats.report.cells import CellResult
 from lit_layerstats.report.intervals import Estimate, estimate
-from lit_layerstats.storage.results import CONTENTS, differing_files, differing_keys
+from lit_layerstats.storage.results import (
+    CONTENTS,
+    WHERE_THE_DATA_IS,
+    differing_files,
+    differing_keys,
+    files_of,
+    hidden,
+    is_same,
+)
 
 _NO_SCORES = {"format", "run", "k_shot", "shuffle_seed", "steps"}
 _VARYING = {"run", CONTENTS, "dataset.novel_settings.k_shot", "dataset.novel_settings.shuffle_seed"}
@@ -21,7 +30,7 @@ _SHARE = re.compile(r"accuracy|(^|[\W_])(acc|f1|f1score|precision|recall|auc|aur
 @dataclass(frozen=True)
 class Group:
     task: str
-    """With "@" and a digest after it, if the task's cells were made from different versions of a file."""
+    """With "@" and a digest after it, if the task's cells were made from different versions of a file or setting."""
     folder: str
     """The task's own name."""
     k: int
@@ -45,32 +54,64 @@ def summarize_sweep(cells: list[CellResult]) -> list[Group]:
 
 
 def _versions(cells: list[CellResult]) -> Iterator[tuple[str, list[CellResult]]]:
-    task, made_from = cells[0].task, [cell.record.get("made_from") or {} for cell in cells]
+    task, made_from = cells[0].task, files_of([cell.record for cell in cells])
     files = sorted({name for own in made_from for name in own})
-    if not (changed := [name for name in files if len({own[name] for own in made_from if name in own}) > 1]):
+    changed = [name for name in files if len({own[name] for own in made_from if name in own}) > 1]
+    keys = _changed_settings(cells)
+    if not changed and not keys:
         if any(name.endswith(".py") for name in files) and any("made_from" not in cell.record for cell in cells):
             warn(f"some cells of {task} don't record their code, and are pooled as if it hadn't changed since")
         yield task, cells
         return
     versions: dict[str, list[CellResult]] = {}
     for cell, own in zip(cells, made_from, strict=True):
-        digest = hashlib.sha256(repr([own.get(name) for name in changed]).encode()).hexdigest()
-        versions.setdefault(f"{task}@{digest[:6] if own else 'unknown'}", []).append(cell)
+        identity = cell.record.get("identity") or {}
+        version = [own.get(name) for name in changed] + [hidden(identity.get(key)) for key in keys]
+        digest = hashlib.sha256(repr(version).encode()).hexdigest()
+        versions.setdefault(f"{task}@{digest[:6] if own or keys else 'unknown'}", []).append(cell)
     seeds = (
         f"{label} has shuffle_seed {', '.join(dict.fromkeys(c.seed for c in own))}" for label, own in versions.items()
     )
-    warn(f"{', '.join(changed)} changed between the cells of {task}, so they are not pooled: {'; '.join(seeds)}")
+    warn(f"{', '.join(changed + keys)} changed between the cells of {task}, so they are not pooled: {'; '.join(seeds)}")
     yield from versions.items()
+
+
+def _changed_settings(cells: list[CellResult]) -> list[str]:
+    """The keys that differ between cells of one k, but for those that follow a seed, as `model.seed=${run}` does."""
+    cells = [cell for cell in cells if "identity" in cell.record]
+    firsts = {cell.k: cell for cell in reversed(cells)}
+    keys = {key for cell in cells for key in _other_settings(firsts[cell.k].record, cell.record)}
+    return sorted(key for key in keys if not _follows(key, cells, "seed") and not _follows(key, cells, "run"))
+
+
+def _other_settings(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
+    """The built-in data's files may have moved, as long as they hold the same examples."""
+    keys = set(differing_keys(one, other)) - _VARYING
+    contents, others = (set((record.get("made_from") or {}).values()) for record in (one, other))
+    is_built_in = str(one["identity"].get("dataset._target_")).startswith("lit_layerstats.")
+    return keys - WHERE_THE_DATA_IS if is_built_in and contents == others else keys
+
+
+def _follows(key: str, cells: list[CellResult], seed: str) -> bool:
+    """Whether each cell's value is its own seed, or a name with that number in it."""
+    for cell in cells:
+        # An identity has the starting checkpoint's digest, and the record itself has its path.
+        value = cell.record.get("init") if key == "init" else cell.record["identity"].get(key)
+        number = getattr(cell, seed)
+        is_in_a_name = isinstance(value, str) and number in re.findall(r"\d+", value)
+        if not (is_in_a_name or is_same(value, number) or (number.isdigit() and is_same(value, int(number)))):
+            return False
+    return True
 
 
 def _group(label: str, members: list[CellResult], finished: list[CellResult]) -> Group:
     task, k = members[0].task, members[0].k
-    _warn_of_mixed_settings(members, "pooled", ("",))
     others = [cell for cell in finished if cell.k == k and cell.baseline_of(task)]
     preferred = "random" if members[0].record.get("init") == "pretrained" else "scratch"
     baseline = max((cell.baseline_of(task) for cell in others), key=lambda init: init == preferred, default=None)
     others = [cell for cell in others if cell.baseline_of(task) == baseline]
-    _warn_of_mixed_settings(members[:1] + others[:1], f"paired with {baseline}", ("model.", "dataset."))
+    if others:
+        _warn_of_another_model_or_data(members[0], others[0])
     if others and (changed := differing_files(members[0].record, others[0].record)):
         warn(
             f"{', '.join(changed)} changed between {k}-shot cells of {label} and of {baseline}, so those aren't paired"
@@ -113,8 +154,11 @@ def _gain(cell: CellResult, baseline: list[CellResult], metric: str) -> float | 
     return own - statistics.fmean(scores) if own is not None and scores else None
 
 
-def _warn_of_mixed_settings(members: list[CellResult], how: str, prefixes: tuple[str, ...]) -> None:
-    records = [cell.record for cell in members if "identity" in cell.record]
-    keys = {key for record in records[1:] for key in differing_keys(records[0], record) if key.startswith(prefixes)}
-    if mixed := sorted(keys - _VARYING):
-        warn(f"the {members[0].k}-shot cells of {members[0].task} are {how}, but differ in {', '.join(mixed)}")
+def _warn_of_another_model_or_data(cell: CellResult, baseline: CellResult) -> None:
+    if "identity" in cell.record and "identity" in baseline.record:
+        keys = set(differing_keys(cell.record, baseline.record)) - _VARYING
+        if mixed := sorted(key for key in keys if key.startswith(("model.", "dataset."))):
+            warn(
+                f"the {cell.k}-shot cells of {cell.task} are paired with {baseline.baseline_of(cell.task)}, but differ "
+                f"in {', '.join(mixed)}"
+            )

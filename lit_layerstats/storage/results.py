@@ -1,9 +1,11 @@
 """The JSON records of a cell of an experiment. docs/experiments.md describes them."""
 
+import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,12 @@ RESULTS, FAILURE, CELL = "results.json", "failure.json", "cell.json"
 # The values of `init` whose novel cells go to the task "{task_name}-{init}", to be compared with the task's own.
 BASELINES = ("scratch", "random")
 CONTENTS = "the data's contents"
+# These keys of the built-in data only say where its examples are found.
+WHERE_THE_DATA_IS = {
+    f"dataset.{key}" for key in ("path", "novel_path", "text_column", "label_column", "separator", "quoted")
+}
+_HIDDEN = "(hidden "
+_ROUNDS = 50_000
 
 
 class DamagedRecordError(ValueError):
@@ -46,18 +54,48 @@ def real_paths(identity: Mapping[str, Any]) -> dict[str, str]:
     return {key: os.path.realpath(path) for key, path in given.items() if os.path.exists(path)}
 
 
+def hidden(value: Any) -> str:
+    """What a record holds in place of a secret: a digest, by which the same value is known again."""
+    return value if is_hidden(value) else f"{_HIDDEN}{slow_digest(json.dumps(value))})"
+
+
+def is_hidden(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(_HIDDEN)
+
+
+@cache
+def slow_digest(text: str) -> str:
+    """It is slow so that trying passwords against it is."""
+    return hashlib.pbkdf2_hmac("sha256", text.encode(errors="replace"), b"lit-layerstats", _ROUNDS).hex()[:12]
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """One record may hide a value that another states."""
+    if not (is_hidden(one) or is_hidden(other)):
+        return bool(one == other)
+    return hidden(one) == hidden(other)
+
+
 def differing_keys(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
     """The keys in which two records' identities differ. Two ways of writing one path are no difference."""
     first, second = one["identity"], other["identity"]
-    if not (keys := [key for key in {**first, **second} if first.get(key) != second.get(key)]):
+    if not (keys := [key for key in {**first, **second} if not is_same(first.get(key), second.get(key))]):
         return []
     paths, others = (record.get("paths") or real_paths(record["identity"]) for record in (one, other))
-    return [key for key in keys if key not in paths or paths[key] != others.get(key)]
+    return [key for key in keys if key not in paths or not is_same(paths[key], others.get(key))]
+
+
+def files_of(records: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+    """What each record was made from. A file's name that one of them hides is hidden in all."""
+    files = [record.get("made_from") or {} for record in records]
+    if not (secret := {name for own in files for name in own if is_hidden(name)}):
+        return files
+    return [{hidden(name) if hidden(name) in secret else name: own[name] for name in own} for own in files]
 
 
 def differing_files(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
     """The files that both records were made from, and that changed in between."""
-    first, second = one.get("made_from") or {}, other.get("made_from") or {}
+    first, second = files_of([one, other])
     return [name for name, digest in first.items() if second.get(name, digest) != digest]
 
 

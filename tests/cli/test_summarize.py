@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 
+from lit_layerstats import LayerStatsWarning
 from lit_layerstats.report.cells import find_cells
 from lit_layerstats.report.intervals import estimate
 from lit_layerstats.report.sweep import summarize_sweep
@@ -83,3 +84,12 @@ def test_checkpoints_that_were_moved_hide_no_results():
     Path("outputs").rename("checkpoints")
     write("t", 1, 0, loss=2)
     assert [(cell.task, cell.score("loss")) for cell in find_cells(Path("outputs"), Path("checkpoints"))] == [("t", 2)]
+
+
+def test_two_sweeps_into_one_task_are_not_pooled_unless_the_setting_follows_the_seed():
+    for seed, (lr, loss) in enumerate([(0.1, 1), (0.1, 2), (0.5, 10), (0.5, 20)]):
+        write("t", 1, seed, loss=loss, identity={"training.novel.lr": lr, "model.seed": seed})
+    with pytest.warns(LayerStatsWarning, match=r": training\.novel\.lr changed"):
+        groups = summarize_sweep(find_cells(Path("outputs")))
+    assert [group.scores["loss"].mean for group in groups] == [1.5, 15]
+    assert groups[0].task != groups[1].task

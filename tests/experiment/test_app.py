@@ -86,6 +86,7 @@ class Crash(Callback):
             raise MemoryError("out of memory")
 
 
+@pytest.mark.filterwarnings("ignore:.*abandons steps")
 @pytest.mark.parametrize("interval", [2, 100])
 @pytest.mark.slow
 def test_a_cell_that_crashed_ends_as_if_it_had_not(train, interval):

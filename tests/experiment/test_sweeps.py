@@ -90,14 +90,14 @@ import torch
 
 class Data(L.LightningDataModule):
     def train_dataloader(self):
-        return [torch.ones(1)]
+        return torch.utils.data.DataLoader([1.0])
 
     def test_dataloader(self):
-        return [torch.tensor([3.0])]
+        return torch.utils.data.DataLoader([3.0])
 
 class Validated(Data):
     def val_dataloader(self):
-        return [torch.tensor([7.0])]
+        return torch.utils.data.DataLoader([7.0])
 
 class Net(L.LightningModule):
     def __init__(self):

@@ -4,6 +4,7 @@ import csv
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from statistics import mode
+from typing import Any
 
 from lit_layerstats.experiment.data.columns import ROWS_LOOKED_AT, Example, Wanted, choose, fit
 from lit_layerstats.experiment.data.files import read_lines
@@ -71,7 +72,7 @@ def _rows(
 ) -> Iterator[tuple[int, list[str]]]:
     """Without the empty ones, and without space around a field."""
     csv.field_size_limit(2**31 - 1)
-    quoting = csv.QUOTE_NONE if wanted.quoted is False else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if wanted.quoted is False else csv.QUOTE_MINIMAL
     lines = (line.rstrip(" \n") + "\n" for line in lines)
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
     line = 1
