@@ -27,7 +27,7 @@ def test_no_other_file_names_a_private_part_of_torch():
 
 def test_a_tap_is_on_except_while_compiled_code_runs(attachments):
     module, seen = nn.Tanh(), []
-    attachments.tap(module, lambda call, args, kwargs: seen.append(args[0].item()) or call(*args, **kwargs))
+    attachments.tap(module, lambda _, call, args, kwargs: seen.append(args[0].item()) or call(*args, **kwargs))
     eager = torch.compiler.disable(lambda x: module(x))
     torch.compile(lambda x: eager(module.__call__(x) * 0 + 2), backend="eager")(torch.ones(1))
     module(torch.full((1,), 3.0))
@@ -36,7 +36,7 @@ def test_a_tap_is_on_except_while_compiled_code_runs(attachments):
 
 def test_a_tap_is_on_after_disabled_code_while_recompiling_is_forbidden(attachments):
     module, seen = nn.Tanh(), []
-    attachments.tap(module, lambda call, args, kwargs: seen.append(args[0].item()) or call(*args, **kwargs))
+    attachments.tap(module, lambda _, call, args, kwargs: seen.append(args[0].item()) or call(*args, **kwargs))
     with torch.compiler.set_stance("eager_on_recompile"):
         torch.compiler.disable(lambda: None)()
     module(torch.ones(1))
@@ -45,7 +45,7 @@ def test_a_tap_is_on_after_disabled_code_while_recompiling_is_forbidden(attachme
 
 def test_closing_gives_the_compiler_its_own_functions_back(attachments):
     before = dict(vars(torch._dynamo.eval_frame)), list(torch.jit._recursive.ignored_attributes)
-    attachments.tap(nn.Tanh(), lambda call, args, kwargs: None)
+    attachments.tap(nn.Tanh(), lambda _, call, args, kwargs: None)
     attachments.close()
     assert (vars(torch._dynamo.eval_frame), torch.jit._recursive.ignored_attributes) == before
 

@@ -104,9 +104,8 @@ class _StackRoom:
 class _Tap(StandIn):
     """Stands in for the call of one module."""
 
-    def __init__(self, module: nn.Module, around: Around, leading: tuple[Any, ...], room: "_StackRoom") -> None:
+    def __init__(self, module: nn.Module, around: Around, room: _StackRoom) -> None:
         super().__init__(module, _MODULE_SLOT, around)
-        self.leading = leading
         self.room = room
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +120,7 @@ class _Tap(StandIn):
         try:
             if room.depth > room.deepest:
                 room.grow()
-            return self.around(*self.leading, self.inner or self.owner._call_impl, args, kwargs)
+            return self.around(self.owner, self.inner or self.owner._call_impl, args, kwargs)
         finally:
             room.depth -= 1
 
@@ -198,13 +197,10 @@ class Attachments:
         """On a GPU, autograd runs the backward pass on threads of its own."""
         return threading.get_ident() == self._thread or (self.is_in_backward and is_in_graph_task())
 
-    def tap(self, module: nn.Module, around: Around, *leading: Any) -> None:
-        """`around(*leading, call, args, kwargs)` makes each call of `module`.
-
-        A `partial` of a method would double the objects of each tap, which bring on full garbage collections.
-        """
+    def tap(self, module: nn.Module, around: Around) -> None:
+        """`around(module, call, args, kwargs)` makes each call of `module`."""
         TAPS.require()
-        self._add(_Tap(module, around, leading, self._room))
+        self._add(_Tap(module, around, self._room))
 
     def add_listener(self, listener: Listener, modules: Iterable[nn.Module]) -> None:
         """Have `listener` come off inside compiled code and fast paths. `modules` are all that may be tapped."""
@@ -214,7 +210,7 @@ class Attachments:
             self._add(_Shield(kind, _MODULE_SLOT, _shielded))
         for module in modules:  # A module's own tap hides that of its class.
             if isinstance(module, WITH_FAST_PATH):
-                self.tap(module, _shielded, module)
+                self.tap(module, _shielded)
 
     def wrap_scaler_steps(self, around: Around) -> None:
         if SCALER_STEPS.works():
@@ -395,7 +391,7 @@ def _test_taps() -> bool:
     module = Plain()
     replica = Plain()
     with closing(Attachments()) as attachments:
-        attachments.tap(module, lambda call, args, kwargs: f"tapped {call()}")
+        attachments.tap(module, lambda module, call, args, kwargs: f"tapped {call()}")
         vars(replica).update(vars(module))
         results = [module(), replica()]
     return [*results, module()] == ["tapped plain", "plain", "plain"]

@@ -1,7 +1,7 @@
 """The padding masks that the model's own modules are given, wherever those were made."""
 
 import inspect
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,6 +41,7 @@ class Padding(Source):
         self._firsts = set({stack: path for path, stack in reversed(layers.items())}.values())
         outer = set(map(id, view.outer_modules))
         self._layers = set(layers)
+        self._names: dict[str, tuple[str, ...]] = {}
         self._stacks: dict[str, tuple[str, ...]] = {}
         """For each module that is looked at, the stacks whose padding its arguments may describe."""
         for path, module in view.inventory.bare_modules.items():
@@ -70,7 +71,9 @@ class Padding(Source):
         if (masks := self.step.passes.masks(forward)) is None:
             return
         args, kwargs = arguments
-        fields = dict(zip(_argument_names(type(module)), args, strict=False)) | kwargs
+        if path not in self._names:
+            self._names[path] = _argument_names(module)
+        fields = dict(zip(self._names[path], args, strict=False)) | kwargs
         stacks = self._stacks[path]
         if path in self._firsts:
             masks.note_torchs_mask(stacks[0], None)
@@ -98,9 +101,9 @@ class Padding(Source):
         return Reading()
 
 
-@lru_cache(maxsize=256)
-def _argument_names(kind: type) -> tuple[str, ...]:
-    code = getattr(inspect.unwrap(inspect.getattr_static(kind, "forward")), "__code__", None)
+def _argument_names(module: nn.Module) -> tuple[str, ...]:
+    forward = inspect.getattr_static(type(module), "forward")
+    code = getattr(inspect.unwrap(forward), "__code__", None)
     return () if code is None else code.co_varnames[1 : code.co_argcount]
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Protocol
+from itertools import compress
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from lit_layerstats._guard import Guard
 from lit_layerstats.sources.alignment import BatchMasks, MaskFinder
 from lit_layerstats.sources.ledger import Ledger
 from lit_layerstats.sources.ledger import Pass as Pass
+from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.sources.training import Training
 
 Observer = Callable[[Any, Pass], None]
@@ -27,20 +29,18 @@ class Reader(Protocol):
     failed: bool
 
 
-class _Watched:
-    """All who look at the calls of one module. They share one tap, which keeps the call stack short."""
+class _Watch(NamedTuple):
+    """One reader's interest in the calls of one module. All share one tap, which keeps the call stack short.
 
-    __slots__ = ("argument_names", "is_listened_in", "is_outer", "module", "observers")
+    They form a chain, since a further list for each module would bring on full garbage collections.
+    """
 
-    def __init__(self, module: nn.Module, *, is_outer: bool) -> None:
-        self.module = module
-        self.is_outer = is_outer
-        """Whether it is the model, or a module around the layers."""
-        self.observers: list[tuple[Reader, Observer | None, Observer | None, Callable[[], object] | None]] = []
-        """Each with what is shown the arguments and the output, and for a listener what follows the call."""
-        self.is_listened_in = False
-        self.argument_names: tuple[str, ...] | None = None
-        """Set where the arguments of a call may be the batch."""
+    reader: Reader
+    before: Observer | None
+    after: Observer | None
+    leave: Callable[[], object] | None
+    """Only a listener has it."""
+    earlier: "_Watch | None"
 
 
 class Passes:
@@ -52,8 +52,12 @@ class Passes:
         self._training = training
         self.find_masks = find_masks
         self._guard = guard
-        self._outer = set(map(id, training.view.outer_modules))
-        self._watched: dict[int, _Watched] = {}
+        self._outer = _outer_ids(training.view)
+        self._watches: dict[int, _Watch | None] = {}
+        self._listened_in: set[int] = set()
+        self._argument_names: dict[int, tuple[str, ...]] = {}
+        """Of the modules whose arguments may be the batch."""
+        self._shared_around: Any = None
         self._masks: BatchMasks | None = None
         self._listener: Listener | None = None
         self._on_batch: Any = None
@@ -71,14 +75,15 @@ class Passes:
 
         Whoever taps a module last is the first to see its arguments, and the last to see its output.
         """
-        self._watch(module).observers.append((reader, before, after, None))
+        self._watches[id(module)] = _Watch(reader, before, after, None, self._tapped(module))
 
-    def _watch(self, module: nn.Module) -> _Watched:
-        if (watched := self._watched.get(id(module))) is None:
-            watched = _Watched(module, is_outer=id(module) in self._outer)
-            self.attachments.tap(module, Passes._around, self, watched)
-            self._watched[id(module)] = watched
-        return watched
+    def _tapped(self, module: nn.Module) -> _Watch | None:
+        """Tap `module` unless that is done, and give the last of its watches."""
+        if id(module) not in self._watches:
+            self._shared_around = self._shared_around or self._around  # Each lookup of a method makes an object.
+            self.attachments.tap(module, self._shared_around)
+            self._watches[id(module)] = None
+        return self._watches[id(module)]
 
     def hear(self, reader: Reader, functions: Iterable[Any], handler: Handler) -> None:
         """Show `handler` each call of `functions` that a module given to `listen_in` makes."""
@@ -92,9 +97,8 @@ class Passes:
     def listen_in(self, reader: Reader, module: nn.Module, enter: Observer, leave: Callable[[], object]) -> None:
         """`enter` is shown the arguments of each call of `module`, and `leave` follows even if the call raises."""
         self._the_listener()
-        watched = self._watch(module)
-        watched.observers.append((reader, enter, None, leave))
-        watched.is_listened_in = True
+        self._watches[id(module)] = _Watch(reader, enter, None, leave, self._tapped(module))
+        self._listened_in.add(id(module))
 
     def _the_listener(self) -> Listener:
         if self._listener is None:
@@ -109,26 +113,29 @@ class Passes:
         self._on_batch = on_batch
         self._on_error = on_error
         for module, names in modules.items():
-            self._watch(module).argument_names = names
+            self._tapped(module)
+            self._argument_names[id(module)] = names
 
-    def _around(self, watched: _Watched, call: Any, args: Any, kwargs: Any) -> Any:
+    def _around(self, module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
         """`call` is made from this very frame, since each further one would count against the recursion limit."""
         if not self.attachments.is_training_thread():
             return call(*args, **kwargs)
-        forward = self.current(watched.module if watched.is_outer else None)
+        is_outer = id(module) in self._outer
+        watches = _unchained(self._watches.get(id(module)))
+        forward = self.current(module if is_outer else None)
         is_counted = forward is not None and forward is not Pass.RECOMPUTATION
-        begins_batch = is_counted and watched.argument_names is not None and not self._is_in_batch
+        begins_batch = is_counted and id(module) in self._argument_names and not self._is_in_batch
         state = self.heard_in, self._is_in_batch, self._is_in_layer
         entered: list[tuple[Reader, Callable[[], object]]] = []
         try:
-            self._is_in_layer |= not watched.is_outer
-            if watched.is_listened_in:
+            self._is_in_layer |= not is_outer
+            if id(module) in self._listened_in:
                 self.heard_in = forward or Pass.RECOMPUTATION  # That stands for any pass that doesn't count.
             if begins_batch:
-                self._begin_batch(watched.argument_names or (), args, kwargs)
+                self._begin_batch(self._argument_names[id(module)], args, kwargs)
             if forward is not None:
-                self._show_arguments(watched, forward, (args, kwargs), entered)
-            with self._listening(watched.module) if entered and self._listener else _NO_CONTEXT:
+                self._show_arguments(watches, forward, (args, kwargs), entered)
+            with self._listening(module) if entered and self._listener else _NO_CONTEXT:
                 output = call(*args, **kwargs)
         except BaseException:
             if begins_batch:
@@ -139,7 +146,7 @@ class Passes:
             for reader, leave in reversed(entered):
                 self.observe(reader, leave)
         if forward is not None:
-            self._show_output(watched, forward, output)
+            self._show_output(watches, forward, output)
         return output
 
     def _begin_batch(self, names: tuple[str, ...], args: Any, kwargs: Any) -> None:
@@ -151,25 +158,25 @@ class Passes:
         self._on_batch(batch)
         self._note_checkpoint()
 
-    def _show_arguments(self, watched: _Watched, forward: Pass, arguments: Any, entered: list[Any]) -> None:
+    def _show_arguments(self, watches: list[_Watch], forward: Pass, arguments: Any, entered: list[Any]) -> None:
         is_heard = forward is not Pass.RECOMPUTATION and not self.is_over
-        for reader, before, _, leave in reversed(watched.observers):
-            if leave is not None:
-                if reader.failed or not is_heard:
+        for watch in watches:
+            if watch.leave is not None:
+                if watch.reader.failed or not is_heard:
                     continue
-                entered.append((reader, leave))
-            if before is not None:
-                self.observe(reader, before, arguments, forward)
+                entered.append((watch.reader, watch.leave))
+            if watch.before is not None:
+                self.observe(watch.reader, watch.before, arguments, forward)
 
     def _listening(self, module: nn.Module) -> Any:
         return unheard() if may_take_fast_path(module) else self._the_listener().listening()
 
-    def _show_output(self, watched: _Watched, forward: Pass, output: object) -> None:
+    def _show_output(self, watches: list[_Watch], forward: Pass, output: object) -> None:
         if forward.has_gradients and forward is not self.ledger.current:  # Another pass has begun inside the call.
             forward = self.current() or forward
-        for reader, _, after, _ in watched.observers:
-            if after is not None:
-                self.observe(reader, after, output, forward)
+        for watch in reversed(watches):
+            if watch.after is not None:
+                self.observe(watch.reader, watch.after, output, forward)
         if forward.has_gradients and not self._is_in_layer and not self.is_over:
             with self._guard("following a forward pass"):
                 tensor = main_tensor(output)
@@ -228,9 +235,27 @@ class Passes:
     def close(self) -> None:
         self.attachments.close()
         self.ledger.close()
-        self._watched = {}
+        self._watches.clear()
+        self._listened_in.clear()
+        self._argument_names.clear()
         self._warn_of_masks()
-        self._masks = self._listener = self._on_batch = None
+        self._masks = self._listener = self._on_batch = self._shared_around = None
+
+
+def _outer_ids(view: ModelView) -> set[int]:
+    """Of the model and the modules around its layers, and of their wrappers."""
+    bare, inventory = set(map(id, view.outer_modules)), view.inventory
+    paths = compress(inventory.bare_modules, map(bare.__contains__, map(id, inventory.bare_modules.values())))
+    return bare | {id(inventory.modules[path]) for path in paths if path in inventory.modules}
+
+
+def _unchained(last: _Watch | None) -> list[_Watch]:
+    """The latest comes first."""
+    watches = []
+    while last is not None:
+        watches.append(last)
+        last = last.earlier
+    return watches
 
 
 def main_tensor(value: object) -> Tensor | None:
