@@ -26,7 +26,9 @@ class Standing(IntEnum):
     WITHOUT_GRADIENTS = 4
     """A reference model's, or a preview."""
     EVALUATION = 5
-    """It made a graph with the whole model in eval mode, and no gradient came. It counts only if no other pass ran."""
+    """It made a graph with the whole model in eval mode, and no gradient came. Or it is a backward pass whose
+    gradients the step doesn't use. It counts only if no other pass ran.
+    """
 
 
 class Pass:
@@ -130,7 +132,7 @@ class Ledger:
     def backward(self) -> Pass:
         """Stands for the backward pass that is under way, for what is read of its gradients."""
         if self._backward is None:
-            self._backward = Pass(Standing.DIFFERENTIATED)
+            self._backward = Pass(Standing.EVALUATION)
         return self._backward
 
     def end_backward(self, *, has_added: bool) -> None:
@@ -138,7 +140,7 @@ class Ledger:
         reached, self._reached = self._reached, set()
         backward, self._backward = self._backward, None
         if backward is not None:
-            backward.joined = self._accumulated_backward if has_added else self._groups[Standing.DIFFERENTIATED]
+            backward.joined = self._accumulated_backward if has_added else self._groups[Standing.EVALUATION]
         for forward in reached if has_added else ():
             if forward.group.standing is not Standing.TRAINED:
                 forward.group.joined = self._accumulated
@@ -151,7 +153,8 @@ class Ledger:
 
     def discard(self) -> None:
         """The gradients since the last optimizer step have been cleared unused."""
-        self._accumulated.standing = self._accumulated_backward.standing = Standing.DIFFERENTIATED
+        self._accumulated.standing = Standing.DIFFERENTIATED
+        self._accumulated_backward.standing = Standing.EVALUATION
         self._accumulate_anew()
 
     def _accumulate_anew(self) -> None:
