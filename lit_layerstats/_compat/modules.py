@@ -129,6 +129,16 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
+def count_collectives(*, only_queued: bool) -> list[int]:
+    """How many collectives this rank has begun, in each group of all ranks. Those of gloo block, and aren't queued."""
+    if not COLLECTIVE_COUNTS.works():
+        return []
+    groups = [group for group in dist.distributed_c10d._world.pg_map if group.size() == dist.get_world_size()]
+    backends = ("nccl", "xccl") if only_queued else ("nccl", "xccl", "gloo")
+    counted = [group for group in groups if any(name in dist.get_backend(group) for name in backends)]
+    return [group._get_sequence_number_for_group() for group in counted]
+
+
 def ignored_by_ddp(modules: Iterable[nn.Module]) -> set[int]:
     """The ids of the parameters that DDP was told to leave to each rank."""
     IGNORED_BY_DDP.require()
@@ -188,6 +198,15 @@ STORE = Feature(
     changed="where it keeps the ranks' key-value store",
     lost="statistics are each rank's own",
     self_test=_test_store,
+)
+
+
+COLLECTIVE_COUNTS = Feature(
+    changed="how it counts collectives",
+    lost="a rank that skips a batch under `watch` may hang the others at the next sample",
+    self_test=lambda: (
+        hasattr(dist.ProcessGroup, "_get_sequence_number_for_group") and hasattr(dist.distributed_c10d._world, "pg_map")
+    ),
 )
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from lit_layerstats.engine.exchange import Values
 from lit_layerstats.engine.planning import Crew
 from lit_layerstats.engine.trail import unpack
-from lit_layerstats.snapshot import Facts, Floats, Snapshot, SourceStats, roll_up_many
+from lit_layerstats.snapshot import Facts, Flags, Floats, Snapshot, SourceStats, reduce_by_scope, roll_up_many
 from lit_layerstats.sources.base import Source
 from lit_layerstats.sources.channel import Channel, Merge
-from lit_layerstats.summary import WIDTH, Column, empty
+from lit_layerstats.summary import Column
 
 RolledUp = dict[Channel, SourceStats]
 
@@ -37,17 +37,18 @@ def usable_sources(values: Values, crew: Crew) -> list[Source]:
 def roll_up_steps(steps: Sequence[tuple[Values, Crew]]) -> list[RolledUp]:
     """The statistics of each step's summaries. All tables that have the same scopes are rolled up together."""
     rolled_up: list[RolledUp] = [{} for _ in steps]
-    alike: dict[int, list[tuple[RolledUp, Channel, Floats]]] = defaultdict(list)
+    alike: dict[int, list[tuple[RolledUp, Channel, Floats, Flags | None]]] = defaultdict(list)
     for own, (values, crew) in zip(rolled_up, steps, strict=True):
         for source in usable_sources(values, crew):
             for channel in source.channels:
-                is_table = channel.merge is Merge.SUMMARIES and channel in values
-                if is_table and (table := _whole_tensors(source, channel, values))[:, Column.SIZE].any():
-                    alike[id(channel.scopes)].append((own, channel, table))
+                if channel.merge is not Merge.SUMMARIES or channel not in values:
+                    continue
+                if (table := np.asarray(values[channel]))[:, Column.SIZE].any():
+                    alike[id(channel.scopes)].append((own, channel, table, _rows_of_wrong_size(source, channel, table)))
     for entries in alike.values():
-        found = roll_up_many([table for _, _, table in entries], entries[0][1].scopes)
-        for (own, channel, _), stats in zip(entries, found, strict=True):
-            own[channel] = stats
+        found = roll_up_many([table for _, _, table, _ in entries], entries[0][1].scopes)
+        for (own, channel, _, wrong), stats in zip(entries, found, strict=True):
+            own[channel] = stats if wrong is None else _without_scopes_of(wrong, stats)
     return rolled_up
 
 
@@ -79,18 +80,24 @@ def _with_additions(stats: SourceStats, additions: Mapping[str, Mapping[str, flo
     return replace(stats, values={**stats.values, **added})
 
 
-def _whole_tensors(source: Source, channel: Channel, values: Values) -> Any:
-    """Empties a row that holds more or less than its tensor, as under a kind of sharding that isn't known here."""
-    table, layout = np.asarray(values[channel]), source.plan.layout
-    sizes = table[:, Column.SIZE]
+def _rows_of_wrong_size(source: Source, channel: Channel, table: Floats) -> Flags | None:
+    """Those that hold more or less than their tensor, as under a kind of sharding that isn't known here."""
+    layout, sizes = source.plan.layout, table[:, Column.SIZE]
     if not channel.holds_parameters or (sizes == layout.sizes).all():
-        return table
-    if len(wrong := np.flatnonzero((sizes > 0) & (np.abs(sizes - layout.sizes) > 0))):
-        tensor = layout.tensors[wrong[0]]
-        source.plan.notices.warn(
-            f"partial {source.name}",
-            f"`{source.name}` leaves out {len(wrong)} tensors whose parts on the ranks don't add up to the whole: "
-            f"{tensor.path} has {tensor.size:,} elements, and {sizes[wrong[0]]:,.0f} were found",
-        )
-        table[wrong] = empty(1, histograms=table.shape[1] > WIDTH).numpy()
-    return table
+        return None
+    wrong: Flags = (sizes > 0) & (np.abs(sizes - layout.sizes) > 0)
+    if not wrong.any():
+        return None
+    tensor = layout.tensors[row := int(wrong.argmax())]
+    source.plan.notices.warn(
+        f"partial {source.name}",
+        f"`{source.name}` leaves out {wrong.sum()} tensors, and the scopes that hold them: {tensor.path} should have "
+        f"{tensor.size:,} elements, and {sizes[row]:,.0f} were found. It was resized, or is sharded in an unknown way",
+    )
+    return wrong
+
+
+def _without_scopes_of(rows: Flags, stats: SourceStats) -> SourceStats:
+    is_whole = reduce_by_scope(np.add, rows.astype(float), stats.scopes) == 0
+    values = {name: np.where(is_whole, column, np.nan) for name, column in stats.values.items()}
+    return replace(stats, values=values | {"size": stats.values["size"] * is_whole})

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lit_layerstats._guard import Guard
 from lit_layerstats._warnings import Notices
 from lit_layerstats.engine import exchange
 from lit_layerstats.engine.assembly import RolledUp, assemble, is_set, roll_up_steps, usable_sources
+from lit_layerstats.engine.backup import Backup
 from lit_layerstats.engine.loop import Loop
 from lit_layerstats.engine.results import Results
 from lit_layerstats.engine.sampler import Sample, Sampler
@@ -22,7 +24,7 @@ from lit_layerstats.engine.sinks.table import SINKS
 from lit_layerstats.health import Finding
 from lit_layerstats.health.examiner import Examiner
 from lit_layerstats.snapshot import Snapshot, flatten
-from lit_layerstats.snapshot.evidence import Position
+from lit_layerstats.snapshot.evidence import Position, Trail
 from lit_layerstats.sources.recorded import Recorded
 from lit_layerstats.summary import summarize
 from lit_layerstats.summary.kernels.dispatch import forced_backend
@@ -69,9 +71,14 @@ class Engine:
         self._queued = self._queued_bytes = 0
         self._must_stop = self._must_agree = False
         self._step: int | None = None
+        self._ended_step = -1
+        self._flushed_step = -1
+        self._backup: Backup | None = None
 
     def start_batch(self, step: int, batch: object = None, position: Position = (None, None)) -> None:
         self._step = step
+        if not self.sampler.has_started:
+            self.sampler.start_run(step, self._results.kept)
         self.sampler.start_batch(step, batch, position, self.abort if self._loop.hides_exceptions else lambda: None)
 
     def add_loss(self, loss: Tensor, position: Position = (None, None), **kind: Any) -> None:
@@ -81,12 +88,18 @@ class Engine:
     def add_scalars(self, step: int, values: Mapping[str, Any]) -> None:
         """Numbers that the user has logged, for the history. Nothing may change their tensors afterwards."""
         self._each_sink(lambda sink: sink.add_scalars(step, values))
+        if step <= self._flushed_step:  # A run that resumes from that checkpoint won't log them again.
+            self._each_sink(lambda sink: sink.flush(after_exception=False))
 
     def before_backward(self, loss: Tensor) -> None:
+        if not self._loop.announces_every_step:
+            self.sampler.before_manual_backward(loss)
         if lookout := self.sampler.lookout:
             lookout.tell(lookout.recording.before_backward, loss)
 
     def after_backward(self) -> None:
+        if not self._loop.announces_every_step:
+            self.sampler.after_manual_backward()
         if lookout := self.sampler.lookout:
             lookout.tell(lookout.recording.after_backward)
 
@@ -95,8 +108,9 @@ class Engine:
             lookout.tell(lookout.recording.read_gradients)
 
     def before_step(self, optimizer: object) -> None:
+        self.sampler.before_step(optimizer)
         if lookout := self.sampler.lookout:
-            lookout.tell(lookout.recording.before_step, optimizer)
+            lookout.tell(partial(lookout.recording.before_step, is_last_word=not self._loop.announces_early), optimizer)
 
     def record(self, name: str, tensor: Tensor, mask: Tensor | None) -> None:
         if (lookout := self.sampler.lookout) and not lookout.has_failed:
@@ -115,7 +129,9 @@ class Engine:
 
     def end_step(self, loss: Tensor | float | None = None) -> Outcome:
         self._start_once()
+        self._ended_step = self._ended_step if self._step is None else self._step
         if (sample := self.sampler.end_step(loss)) is None:
+            self._back_up()
             return Outcome()
         self._queue.append(sample)
         self._queued += 1
@@ -123,6 +139,7 @@ class Engine:
         most = MOST_QUEUED_TO_STOP if self._settings.stop_on else MOST_QUEUED
         has_room = self._queued < most and self._queued_bytes <= MOST_QUEUED_BYTES
         if self._settings.record_every_step and has_room and not sample.may_log:
+            self._back_up()
             return Outcome()
         self._queued = self._queued_bytes = 0
         known, latest = len(self._results.findings), self._results.latest
@@ -134,12 +151,21 @@ class Engine:
         values = None if self._results.latest is latest else self._results.latest
         return Outcome(values, self._results.findings[known:], self._must_stop)
 
+    def _back_up(self) -> None:
+        if self._backup is not None and (entry := self.sampler.latest_entry) is not None:
+            with self.guard("keeping the loss"):
+                self._backup.add(entry)
+
     def _start_once(self) -> None:
         """Only once a step has run is it certain that a checkpoint, if there is one, has been loaded."""
         if self._examiner is None and (step := self._step) is not None:
             settings = self._settings
             self._examiner = Examiner(settings.thresholds, self._results.memory, settings.stop_on, self._loop.words)
             self._each_sink(lambda sink: sink.start(step))
+            if settings.history:
+                planner = self.sampler.planner
+                deliver = partial(_follow, self._sinks)
+                self._backup = Backup(deliver, lambda: planner.crew.plan.ranks, f"{settings.prefix}/{step}")
 
     def _each_sink(self, event: Callable[[Sink], None]) -> None:
         for sink in self._sinks:
@@ -171,13 +197,15 @@ class Engine:
             return
         self._must_agree |= is_set(sample.values, crew.has_changed)
         snapshot = assemble(step, self._loop.first_step, sample.values, rolled_up, crew)
+        if self._backup is not None and snapshot.trail is not None:
+            self._backup.skip_to(step)
         is_logged = sample.may_log and self._schedule.settle(step, snapshot.facts)
         is_scheduled = is_logged or self._schedule.is_early(step)
         snapshot = replace(snapshot, is_logged=is_logged, is_scheduled=is_scheduled, has_raised=sample.has_raised)
         results.layout, results.last_step = crew.plan.layout, step
         findings: list[Finding] = []
         with self.guard("checking the layers"):
-            findings = self._examiner.examine(snapshot) if self._examiner else []
+            findings = self._examiner.examine(snapshot, self.guard) if self._examiner else []
         results.findings += findings
         if self._examiner and (is_scheduled or findings):
             results.checks_that_ran = self._examiner.checks_that_ran()
@@ -213,11 +241,10 @@ class Engine:
         self._drain()
         own = None
         with self.guard("keeping the loss"):
-            own, shared = self.sampler.last_trails(may_wait=is_complete)
-            if shared is not None:
-                self._each_sink(lambda sink: sink.follow(shared))
+            self._hand_over_trail(is_last=is_complete)
+            own = self.sampler.last_trail()
         with self.guard("checking the layers"):
-            if findings := self._examiner.conclude(own, is_complete=is_complete):
+            if findings := self._examiner.conclude(own, self.guard, is_complete=is_complete):
                 self._results.findings += findings
                 self._each_sink(lambda sink: sink.write(Snapshot(findings[-1].step), findings))
         self._each_sink(lambda sink: sink.conclude())
@@ -229,20 +256,38 @@ class Engine:
             self._results.memory = self._examiner.memory()
             self._results.checks_that_ran = self._examiner.checks_that_ran()
             with self.guard("keeping the loss"):
-                if self._loop.is_speaker and self._settings.history and (trail := self.sampler.trail_so_far()):
-                    self._each_sink(lambda sink: sink.follow(trail))
+                self._hand_over_trail(is_last=False)
+            self._flushed_step = self._ended_step
             self._each_sink(lambda sink: sink.flush(after_exception=after_exception))
+
+    def _hand_over_trail(self, *, is_last: bool) -> None:
+        """Of the steps since the last sample. The losses of several ranks come apart from the rest."""
+        if self._backup is None:
+            return
+        if self._loop.is_speaker and (trail := self.sampler.trail_so_far()):
+            self._each_sink(lambda sink: sink.follow(trail))
+        self._backup.pool_now(is_last=is_last)
+
+    def _stop_backup(self) -> None:
+        if self._backup is not None:
+            self._backup.close()
+            self._backup = None
 
     def restart(self) -> None:
         """Before the results are replaced by a checkpoint's. The checks and the history go on from that."""
         self.sampler.restart()
         self.flush()
-        self._examiner, self._must_stop = None, False
+        self._stop_backup()
+        self._examiner = None
+        self._must_stop = False
+        self._ended_step = -1
+        self._flushed_step = -1
 
     def close(self) -> None:
         lookout = self.sampler.lookout
-        self.sampler.abandon_step()
+        self.sampler.close()
         self.conclude()
+        self._stop_backup()
         self.flush()
         self._each_sink(lambda sink: sink.close())
         self._schedule.close()
@@ -257,6 +302,12 @@ class Engine:
                 self._start_once()
                 self._queue.extend(filter(None, [self.sampler.end_step(None, is_salvaged=True)]))
         finally:
-            self.sampler.abandon_step()
+            self.sampler.close()
         self.conclude(is_complete=False)
+        self._stop_backup()
         self.flush(after_exception=True)
+
+
+def _follow(sinks: list[Sink], trail: Trail) -> None:
+    for sink in sinks:
+        sink.follow(trail)

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from lit_layerstats._compat.autograd import is_being_recorded
+from lit_layerstats._compat.optimizing import watch_clipping, watch_schedulers
 from lit_layerstats._guard import Guard
 from lit_layerstats._warnings import Notices
 from lit_layerstats.engine.loop import Loop
-from lit_layerstats.engine.optimizers import Optimizers
+from lit_layerstats.engine.optimizers import Optimizers, may_move_before_closure
 from lit_layerstats.engine.recording import Recording
 from lit_layerstats.sources.base import Source
 from lit_layerstats.sources.model_view import ModelView
@@ -61,10 +62,14 @@ class Lookout:
         else:
             passes.follow_calls(self._on_batch, _outer_modules(self._training.view), self.on_error)
         is_searching |= bool(recording.unowned()) or self._optimizers.has_adopted
-        if is_searching or not self._loop.announces_every_step:
+        looks_itself = is_searching or not self._loop.announces_every_step
+        watch_clipping(attachments, partial(self.tell, recording.before_clipping))
+        if looks_itself:
             attachments.wrap_backward(self._before_backward, self._after_backward)
+            watch_schedulers(attachments, self._optimizers.rates.on_scheduler_step)
+        if looks_itself or self._loop.announces_early or any(map(may_move_before_closure, self._training.optimizers)):
             attachments.wrap_scaler_steps(self._around_scaler_step)
-            for optimizer in [None] if is_searching else self._training.optimizers:
+            for optimizer in [None] if looks_itself else self._training.optimizers:
                 attachments.hook_steps(optimizer, self._before_step)
 
     def _on_batch(self, batch: object) -> None:
@@ -113,6 +118,8 @@ class Lookout:
         """An optimizer that is given a closure has its gradients only once that has run."""
         if not self._passes.attachments.is_training_thread():
             return None
+        if callable(kwargs.get("closure")) or (len(args) > 1 and callable(args[1])):
+            self.tell(self.recording.before_closure, optimizer)
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": partial(self._run_closure, optimizer, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):

@@ -24,7 +24,11 @@ class Loop:
     """Whether it shows the engine its batches, backward passes and optimizer steps. If not, the engine looks itself."""
     announces_every_step = False
     """Whether its optimizers never step without `before_step`."""
+    announces_early = False
+    """Whether the user's hooks may change the gradients after its `before_step`, other than by clipping them."""
     knows_its_optimizers = True
+    is_in_lockstep = False
+    """Whether all ranks are sure to take the same steps. In a loop of the user's own, one may skip a batch."""
     hides_exceptions = False
     """Whether it may not tell of an exception. The engine then takes an error in a pass for the end of the run."""
     words: ClassVar[Mapping[str, str]] = {}

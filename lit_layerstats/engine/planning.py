@@ -1,5 +1,6 @@
 """Works out once for a model what its sampled steps need, and again only when the model changes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from lit_layerstats._warnings import Notices
 from lit_layerstats.engine.loop import Loop
 from lit_layerstats.engine.settings import Settings
 from lit_layerstats.layout import Inventory, take_inventory
-from lit_layerstats.sources.agreement import Ranks, compare_notes
+from lit_layerstats.sources.agreement import Attendance, Ranks, RollCall, compare_notes
 from lit_layerstats.sources.base import Plan, Source
 from lit_layerstats.sources.channel import Channel, Merge
 from lit_layerstats.sources.model_view import LayoutCache, ModelView
@@ -50,6 +51,7 @@ class Planner:
         self._common: set[str] | None = None
         self._lasting: dict[str, object] = {}
         self._is_alone = self.has_changed = False
+        self._roll_call: RollCall | None = None
         self.view = self._layouts.view(loop.model())
         self._marks, self.crew = self._marks_of_model(), self._crew_for(self.view)
 
@@ -92,18 +94,51 @@ class Planner:
             self.crew = self._crew_for(self.view)
         self._marks = self._marks_of_model()
 
-    def has_other_parameters(self) -> bool:
-        """Whether parameters have been added, removed or replaced since `refresh`."""
+    def has_other_parameters(self, rows: Iterable[int] | None) -> bool:
+        """Whether parameters have been resized since `refresh`, or else added, removed or replaced.
+
+        With `rows`, the latter counts only for those.
+        """
         if self._marks_of_model() == self._marks:
             return False
-        now, then = take_inventory(self._loop.model()).parameters, self.view.inventory.parameters
-        return set(map(id, now.values())) != set(map(id, then.values()))
+        inventory = take_inventory(self._loop.model())
+        now = set(map(id, inventory.parameters.values()))
+        then = set(map(id, self.view.inventory.parameters.values()))
+        shapes = inventory.shapes()
+        tensors = (tensor for tensor in self.view.layout.tensors if tensor.shape and shapes.get(tensor.path))
+        is_resized = any(shapes[tensor.path] != tensor.shape for tensor in tensors)
+        if rows is None:
+            return is_resized or now != then
+        return is_resized or not (then - now).isdisjoint(id(self.view.parameters[row]) for row in rows)
 
     def stop_merging(self, why: str, advice: str) -> None:
         """From now on each rank keeps to itself."""
+        self.leave()
         self._agreed_on, self._common, self._is_alone = None, None, True
         self.has_changed, self._marks, self.crew = False, object(), self._crew_for(self.view)
         self._notices.warn("ranks", f"{why}, so statistics are each rank's own: {advice}")
+
+    def may_merge(self, step: int) -> bool:
+        """Whether all ranks are here. In a loop of the user's own, one may have skipped a batch, or ended."""
+        if self._roll_call is None or (attendance := self._roll_call.attend(step)) is Attendance.ALL:
+            return True
+        if attendance is Attendance.APART:
+            why = f"at step {step} the ranks are no longer in step, as when one skips a batch or ends earlier"
+            self.stop_merging(why, "call watcher.step() on all ranks alike, even for a batch that is skipped")
+        else:
+            self._notices.warn(
+                "ranks",
+                f"step {step} has no statistics, since a rank didn't come to it within {self._roll_call.seconds:.0f} "
+                "seconds. If it was only slow, later steps wait longer. If it has skipped a batch, statistics are from "
+                "now on each rank's own: call watcher.step() on all ranks alike, even for a batch that is skipped",
+            )
+        return False
+
+    def leave(self) -> None:
+        """This rank will join no more merges."""
+        if self._roll_call is not None:
+            self._roll_call.leave()
+            self._roll_call = None
 
     @property
     def must_agree(self) -> bool:
@@ -138,6 +173,8 @@ class Planner:
             self.stop_merging(f"{cause} {self._loop.name}", "run it alike on all of them")
             return
         self._agreed_on = own
+        if not self._loop.is_in_lockstep and self._roll_call is None:
+            self._roll_call = RollCall(ranks, self._loop.patience_seconds)
         if odd := sorted(entry for entry in set.union(*lists) - common if " " in entry):
             self._notices.warn(
                 "odd parameters", f"{len(odd)} parameters that not all ranks have are left out, such as {odd[0]}"

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress, filterfalse
+from itertools import chain, compress, filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_layerstats._compat.tensors import version
+from lit_layerstats._compat.optimizing import CLIPPING
+from lit_layerstats._compat.stand_ins import OPTIMIZER_STEPS
 from lit_layerstats._guard import Guard
+from lit_layerstats.engine.accumulation import Accumulation, has_gradients, stamp
 from lit_layerstats.engine.loop import Loop
-from lit_layerstats.engine.optimizers import Optimizers, activity, largest_rate
+from lit_layerstats.engine.optimizers import Optimizers, activity, may_move_before_closure
 from lit_layerstats.sources.base import Source, Step
 from lit_layerstats.sources.channel import Buffer, Channel
 
@@ -19,28 +21,47 @@ from lit_layerstats.sources.channel import Buffer, Channel
 class Recording:
     """Owns the progress of one step: which optimizers have stepped, and which gradients have been read.
 
-    A loop that sends events has gradients read when their optimizer is about to step, which is before it clips them.
-    In any other, and for any optimizer whose steps can't be seen, they are read when a backward pass ends.
+    A gradient is read as it is when it is first clipped, or else when its optimizer steps. If that optimizer's steps
+    can't be seen, it is also read when each backward pass ends, in case neither comes.
     """
 
     def __init__(self, step: Step, sources: Sequence[Source], loop: Loop, optimizers: Optimizers, guard: Guard) -> None:
-        self.step, self.sources, self._loop, self._optimizers, self._guard = step, sources, loop, optimizers, guard
-        self._training, self._parameters = step.training, step.training.view.parameters
+        self.step = step
+        self.sources = sources
+        self._loop = loop
+        self._optimizers = optimizers
+        self._guard = guard
+        self._training = step.training
+        self._parameters = step.training.view.parameters
         self._training.optimizers = optimizers.known()
         self._groups = {id(optimizer): self._training.groups(optimizer) for optimizer in self._training.optimizers}
         seen = (self._groups[id(o)] for o in self._training.optimizers if optimizers.is_announced(o))
         self._unannounced = sorted(set(range(len(self._parameters))).difference(*seen))
         self._announced: set[int] = set()
-        self._read: set[int] = set()
+        self._settled: set[int] = set()
+        """The rows whose gradients have been read for good, unless a later backward pass adds to them."""
+        self._reduced: set[int] = set()
+        """The rows whose gradients a backward pass has made, and reduced over the ranks."""
+        self._to_read_again: dict[int, list[int]] = {}
+        """By optimizer, the rows whose gradients the user's hooks may change after the loop has announced its step."""
         self._versions: dict[int, tuple[int, int]] | None = None
         self._activity: dict[int, object] = {}
         self._loss: Tensor | None = None
         self._stamps: dict[int, object] = {}
+        self._accumulation = Accumulation()
+        self._kept_losses = 0
         self.losses: list[Tensor] = []
         """What was differentiated, in a loop that doesn't tell."""
-        self.rate: float | None = None
-        """The largest learning rate that an optimizer has been seen to step with."""
-        self.had_backward = self.is_real = self.has_final_passes = False
+        self.stepping: list[Any] = []
+        """The optimizers that have been seen to step."""
+        self.replaced: list[Any] = []
+        """Those that haven't, while another has stepped their tensors."""
+        self.had_backward = False
+        self.is_real = False
+        self.has_final_passes = False
+        self.may_begin_midway = False
+        """Whether micro-batches of this optimizer step may have run before the recording began."""
+        self.began_midway = False
         for source in sources:
             source.step = step
 
@@ -57,6 +78,9 @@ class Recording:
         """Those of `rows`, which ascend, that are trainable and have yet to be stepped."""
         return self._training.trainable(list(filterfalse(self.step.stepped.__contains__, rows)))
 
+    def owned(self) -> Iterable[int]:
+        return chain.from_iterable(self._groups.values())
+
     def unowned(self) -> list[int]:
         return self._trainable(sorted(set(self._unannounced).difference(*self._groups.values())))
 
@@ -65,50 +89,118 @@ class Recording:
         if self._versions is None and not self._loop.announces_every_step:
             self._activity = {id(optimizer): activity(optimizer) for optimizer in self._training.optimizers}
         if self._versions is None:
-            self._versions = {row: _stamp(self._parameters[row]) for row in self._trainable(self._unannounced)}
+            self._versions = {row: stamp(self._parameters[row]) for row in self._trainable(self._unannounced)}
             if rows := list(self._versions):
                 self.each(lambda source: source.before_changes(rows))
 
-    def _read_after_backward(self) -> list[int]:
-        return self._trainable(self._unannounced if self._loop.sends_events else range(len(self._parameters)))
-
     def before_backward(self, loss: Tensor | None) -> None:
         """`loss` is None for a pass that the loop doesn't call its own."""
-        self._loss, self.step.passes.attachments.is_in_backward = loss, True
+        self._loss = loss
+        self.step.passes.attachments.is_in_backward = True
         if loss is not None and not loss.is_meta:
             self._loop.device_of_loss = loss.device
-        self._stamps = {row: _stamp(self._parameters[row].grad) for row in self._read_after_backward()}
+        if self.may_begin_midway and not self.had_backward:
+            self.began_midway = has_gradients(self._parameters)
+        if self._accumulation.was_discarded(self._parameters, self._unseen_optimizers()):
+            self.began_midway = False
+            del self.losses[self._kept_losses :]
+            self.step.passes.ledger.discard()
+        followed = [*self._unannounced, *self._settled] if self._loop.sends_events else range(len(self._parameters))
+        self._stamps = {row: stamp(self._parameters[row].grad) for row in self._trainable(sorted(set(followed)))}
         self.each(lambda source: source.before_backward(loss))
 
+    def _unseen_optimizers(self) -> list[Any]:
+        return [optimizer for optimizer in self._training.optimizers if not self._optimizers.is_announced(optimizer)]
+
     def after_backward(self) -> None:
-        loss, self._loss, self.step.passes.attachments.is_in_backward = self._loss, None, False
-        stamps, self._stamps, self.had_backward = self._stamps, {}, True
-        # A gradient that this pass didn't touch may have been clipped since it was read.
-        changed = {row for row, stamp in stamps.items() if _stamp(self._parameters[row].grad) != stamp}
+        loss = self._loss
+        self._loss = None
+        self.step.passes.attachments.is_in_backward = False
+        self.had_backward = True
+        changed = [row for row, earlier in self._stamps.items() if stamp(self._parameters[row].grad) != earlier]
+        self._stamps = {}
         is_ours = bool(changed) or self._loop.sends_events
+        self.step.passes.ledger.end_backward(has_added=is_ours or not self._training.view.is_plain)
         self.each(lambda source: source.after_backward(loss if is_ours else None))
         if is_ours and loss is not None and not self._loop.sends_events and not self.has_final_passes:
             self.losses.append(loss.detach())
+        # FSDP1 takes the gradients off its parameters during a pass, as if they had been cleared.
+        if is_ours and not (self._loop.announces_every_step or self._training.view.inventory.flat_groups):
+            self._accumulation.after_backward(self._parameters, self._unseen_optimizers())
+        self._settled.difference_update(changed)
         if changed and self._training.is_stepping():
-            rows = [row for row in stamps if row in changed or row not in self._read or row in self.step.unread]
-            unreduced = self._training.unreduced(rows)
-            self.read_gradients([row for row in rows if row not in unreduced])
+            self.before_changes()
+            changed = sorted({*changed, *self._trainable(sorted(self.step.unread))})
+            unreduced = self._training.unreduced(changed)
+            self._reduced = self._reduced.union(changed) - unreduced
             self.step.unread |= unreduced
+            sees_all = self._loop.sends_events or self._sees_clipping
+            wanted = self._reduced.intersection(self._unannounced) if sees_all else self._reduced
+            self._read([row for row in changed if row in wanted])
 
-    def read_gradients(self, rows: list[int] | None = None) -> None:
-        """By default those of all trainable tensors that have yet to be stepped."""
-        chosen = self._trainable(range(len(self._parameters))) if rows is None else rows
+    @property
+    def _sees_clipping(self) -> bool:
+        return CLIPPING.works() and OPTIMIZER_STEPS.works()
+
+    def _read(self, rows: list[int]) -> None:
+        self.step.unread.difference_update(rows)
+        if rows:
+            self.each(lambda source: source.read_gradients(rows))
+
+    def read_gradients(self) -> None:
+        """The user says that those of all trainable tensors that have yet to be stepped are complete."""
+        rows = self._trainable(range(len(self._parameters)))
         self.before_changes()
-        self._read.update(chosen)
-        self.step.unread.difference_update(chosen)
-        self.each(lambda source: source.read_gradients(chosen))
+        self._settled.update(rows)
+        self._read(rows)
+
+    def _settle(self, rows: Iterable[int]) -> None:
+        """Read these gradients for good. One that may be this rank's own is left out."""
+        fresh = [row for row in rows if row not in self._settled]
+        self._settled.update(fresh)
+        if not self._training.reduces:
+            doubtful = [row for row in fresh if row not in self._reduced]
+            unread = set(compress(doubtful, self._training.have_gradients(doubtful)))
+            self.step.unread |= unread
+            fresh = [row for row in fresh if row not in unread]
+        if self._loop.sends_events or self._sees_clipping:
+            self._read(fresh)
+
+    def before_clipping(self, gradients: Sequence[Tensor | None]) -> None:
+        if not self._training.is_stepping():
+            return
+        self.before_changes()
+        clipped = {id(gradient) for gradient in gradients if gradient is not None}
+        pending = {*self._trainable(range(len(self._parameters))), *chain(*self._to_read_again.values())}
+        rows = [row for row in sorted(pending) if id(self._parameters[row].grad) in clipped]
+        if self._training.is_loss_scaled:
+            # Whether the scaler has unscaled a gradient is known only through its optimizer.
+            self._settled.update(self._reduced.intersection(rows, self.unowned()))
+        self._settle(rows)
 
     def owns(self, optimizer: Any) -> list[int]:
         return list(self._groups.get(id(optimizer)) or self._training.groups(optimizer))
 
-    def before_step(self, optimizer: Any) -> None:
-        """Only an optimizer's first announcement counts: LBFGS makes one for each call of its closure."""
+    def before_closure(self, optimizer: Any) -> None:
+        """An optimizer such as SAM moves the weights before it calls its closure, and so before it is announced."""
+        if id(optimizer) not in self._announced and may_move_before_closure(optimizer) and self._training.is_stepping():
+            self.before_changes()
+            rows = [row for row in self._trainable(sorted(self.owns(optimizer))) if row not in self.step.entered]
+            self.step.entered.update(rows)
+            if rows:
+                self._optimizers.announced.add(optimizer)
+                self.each(lambda source: source.before_changes(rows))
+
+    def before_step(self, optimizer: Any, *, is_last_word: bool = True) -> None:
+        """Only an optimizer's first announcement counts: LBFGS makes one for each call of its closure.
+
+        `is_last_word` is False if the user's hooks may yet change the gradients. Another announcement then follows.
+        """
         training, key = self._training, id(optimizer)
+        if is_last_word and key in self._to_read_again:
+            self._settle(self._to_read_again.pop(key))
+        if key in self._announced:
+            self._end_accumulation()
         if key in self._announced or not training.is_stepping():
             return
         groups = self._groups[key] if key in self._groups else training.groups(optimizer)
@@ -120,31 +212,51 @@ class Recording:
             training.optimizers.append(optimizer)
             self._groups[key] = groups
         self._announced.add(key)
-        self.rate = max(largest_rate([optimizer]), self.rate or 0.0)
+        self._end_accumulation()
+        self.stepping.append(optimizer)
+        self._optimizers.rates.before_step(optimizer)
         self._optimizers.announced.add(optimizer)
         # The later passes of LBFGS run on weights that it is only trying out.
         self.has_final_passes |= isinstance(optimizer, torch.optim.LBFGS)
         self.step.passes.is_over |= self.has_final_passes
-        if self._loop.sends_events or self.step.passes.attachments.is_in_backward:
-            self.read_gradients(sorted(rows + [row for row in self.unowned() if row not in self._read]))
-        missed = list(filterfalse(self._read.__contains__, rows))
-        self.step.unread.update(compress(missed, training.have_gradients(missed)))
+        self.before_changes()
+        unowned = self.unowned() if self._loop.sends_events or self.step.passes.attachments.is_in_backward else []
+        unowned = [row for row in unowned if row not in self._reduced]  # The others were read after the backward pass.
+        if self.step.passes.attachments.is_in_backward:
+            self._reduced.update(rows, unowned)
+        unsettled = [row for row in rows if row not in self._settled]
+        self._settle(sorted(rows + unowned))
+        if not is_last_word and self._sees_clipping:
+            self._settled.difference_update(unsettled)
+            self._to_read_again[key] = unsettled
         self.step.stepped.update(rows)
         own = {row: groups[row] for row in rows}
         self.each(lambda source: source.before_step(own))
 
+    def _end_accumulation(self) -> None:
+        self._accumulation.end()
+        self.step.passes.ledger.keep()
+        self._kept_losses = len(self.losses)
+
     def _settle_rows(self) -> None:
         """Sort the tensors that no announced optimizer has stepped into stepped, idle and unowned ones."""
         step, versions, awake = self.step, self._versions or {}, set[int]()
+        announced = set(step.stepped)
         for optimizer in self._training.optimizers:
             key = id(optimizer)
-            if key not in self._announced and key in self._activity and activity(optimizer) != self._activity[key]:
+            has_moved = key in self._activity and activity(optimizer) != self._activity[key]
+            if key not in self._announced and not announced.isdisjoint(self._groups[key]):
+                # Its tensors have moved, but by another optimizer's step.
+                if announced.issuperset(self._training.trainable(sorted(self._groups[key]))):
+                    self.replaced.append(optimizer)
+            elif key not in self._announced and has_moved:
                 # It stepped out of sight, as inside a compiled function. From now on its tensors are copied early.
                 self._optimizers.announced.discard(optimizer)
                 step.stepped.update(row for row in self._groups[key] if row in versions)
             awake |= self._groups[key].keys() if key in self._optimizers.awake else set()
         unowned = set(self.unowned())
-        moved = {row for row in unowned if row in versions and _stamp(self._parameters[row]) != versions[row]}
+        self._training.optimizers = [each for each in self._training.optimizers if each not in self.replaced]
+        moved = {row for row in unowned if row in versions and stamp(self._parameters[row]) != versions[row]}
         self.is_real = bool(self._announced or step.stepped or moved) or not self._training.optimizers
         if self._loop.knows_its_optimizers:
             step.unowned = unowned - moved
@@ -170,8 +282,3 @@ class Recording:
 def _resolve_channels(source: Source) -> None:
     for channel in source.channels:
         channel.value = channel.resolved()
-
-
-def _stamp(tensor: Any) -> tuple[int, int]:
-    """It differs once the tensor has been replaced or changed in place."""
-    return (0, 0) if tensor is None or torch.nn.parameter.is_lazy(tensor) else (id(tensor), version(tensor))

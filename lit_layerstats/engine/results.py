@@ -10,6 +10,7 @@ from lit_layerstats._warnings import warn
 from lit_layerstats.health import Finding
 from lit_layerstats.layout import Layout, OutputInfo, TensorInfo
 from lit_layerstats.layout.scopes import output_scopes, parameter_scopes
+from lit_layerstats.storage.credentials import without_credentials
 
 STATE_FORMAT = 1
 
@@ -25,6 +26,8 @@ class Results:
     """What the checks remember of the run."""
     history: dict[str, Any] | None = None
     """Where the history is, and which attempt in it this run is."""
+    kept: dict[str, Any] = field(default_factory=dict)
+    """What sources need after a resume, under their names."""
     last_step: int = -1
     checks_that_ran: list[str] = field(default_factory=list)
     """Those that have had a sample to judge. It follows from `memory`, which is brought up to date less often."""
@@ -32,12 +35,16 @@ class Results:
     def to_state(self) -> dict[str, Any]:
         """What a checkpoint needs to resume from."""
         findings = [{name: v for name, v in asdict(finding).items() if v is not None} for finding in self.findings]
-        return {"format": STATE_FORMAT, "findings": findings, "memory": self.memory, "history": self.history}
+        state = {"format": STATE_FORMAT, "findings": findings, "memory": self.memory, "history": self.history}
+        return state | {"kept": dict(self.kept)} if self.kept else state
 
     def load(self, state: dict[str, Any]) -> None:
         if is_readable(state):
             self.findings = [Finding(**fields) for fields in state["findings"]]
             self.memory, self.history = state["memory"], state["history"]
+            if self.history is not None:  # An earlier release kept the password of a URL.
+                self.history = self.history | {"path": without_credentials(self.history["path"])}
+            self.kept = dict(state.get("kept", {}))
 
     def to_text(self) -> str:
         """All of it in one short line, for pickles and JSON files."""

@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_layerstats._compat.optimizing import new_optimizers_stand_in
 from lit_layerstats._guard import Guard
 from lit_layerstats._warnings import Notices
 from lit_layerstats.engine import exchange, trail
+from lit_layerstats.engine.accumulation import Accumulation
 from lit_layerstats.engine.lookout import Lookout
 from lit_layerstats.engine.loop import Loop
-from lit_layerstats.engine.optimizers import Optimizers
+from lit_layerstats.engine.optimizers import Optimizers, SeenStep
 from lit_layerstats.engine.planning import Crew, Planner
 from lit_layerstats.engine.recording import Recording
 from lit_layerstats.engine.schedule import FIRST_STEPS, LONGEST_WAIT, Schedule
 from lit_layerstats.engine.settings import Settings
 from lit_layerstats.snapshot.evidence import Floats, Position, Trail
-from lit_layerstats.sources.agreement import collect
 from lit_layerstats.sources.alignment import MaskFinder
 from lit_layerstats.sources.base import Source, Step
 from lit_layerstats.sources.channel import Merge
@@ -44,14 +45,15 @@ class Sampler:
     """Owns a run's plan and optimizers, the present step's lookout, and what one step carries over into the next."""
 
     def __init__(self, loop: Loop, settings: Settings, schedule: Schedule, guard: Guard, notices: Notices) -> None:
-        self._loop, self._settings, self._schedule, self._guard, self._notices = (
-            loop,
-            settings,
-            schedule,
-            guard,
-            notices,
-        )
-        self.planner, self._optimizers = Planner(loop, settings, guard, notices), Optimizers(loop)
+        self._loop = loop
+        self._settings = settings
+        self._schedule = schedule
+        self._guard = guard
+        self._notices = notices
+        self.planner = Planner(loop, settings, guard, notices)
+        self._optimizers = Optimizers(loop)
+        self._new_optimizers = new_optimizers_stand_in(self._optimizers.note_new)
+        self._accumulation = Accumulation()
         self.lookout: Lookout | None = None
         self._step: int | None = None
         self._first_step: int | None = None
@@ -62,14 +64,15 @@ class Sampler:
 
     def start_batch(self, step: int, batch: object, position: Position, on_error: Callable[[], None]) -> None:
         if step != self._step:
-            if self._first_step is None:
-                self._start_run(step)
+            with self._guard("keeping the loss"):
+                self._optimizers.rates.start_step(self._optimizers.known())
+                self._accumulation.end()
             with self._guard("preparing a sampled step"):
                 self._start_step(step)
         if self._settings.keeps_trail:
             with self._guard("keeping the loss"):
                 scaler = self._loop.scaler() or self._optimizers.scaler
-                self._trail.start_batch(step, position, self._optimizers.known(), scaler)
+                self._trail.start_batch(step, position, self._optimizers.rates.present, scaler)
         if (lookout := self.lookout) is not None:
             lookout.end_batch()
             lookout.on_error = on_error
@@ -80,13 +83,45 @@ class Sampler:
         with self._guard("keeping the loss"):
             self._trail.add_loss(loss, position, **kind)
 
-    def _start_run(self, step: int) -> None:
-        self._first_step, self._trail = step, trail.TrailKeeper(step)
+    def before_manual_backward(self, loss: Tensor) -> None:
+        """On any step, as are the next two. `loss` is added to those of the step's earlier passes that still count."""
+        with self._guard("keeping the loss"):
+            if self._accumulation.was_discarded(self.planner.view.parameters, self._optimizers.known()):
+                self._trail.discard_losses()
+            self._trail.add_loss(loss, (None, None), is_scaled=True)
+
+    def after_manual_backward(self) -> None:
+        if not self.planner.view.inventory.flat_groups:
+            with self._guard("keeping the loss"):
+                self._accumulation.after_backward(self.planner.view.parameters, self._optimizers.known())
+
+    def before_step(self, optimizer: object) -> None:
+        with self._guard("keeping the loss"):
+            self._optimizers.rates.before_step(optimizer)
+            self._accumulation.end()
+            self._trail.keep_losses()
+
+    @property
+    def has_started(self) -> bool:
+        return self._first_step is not None
+
+    @property
+    def latest_entry(self) -> trail.Entry | None:
+        return self._trail.latest
+
+    def start_run(self, step: int, kept: dict[str, Any]) -> None:
+        """`kept` is where sources put what a checkpoint must hold."""
+        self._first_step = step
+        self._trail = trail.TrailKeeper(step)
         with self._guard("preparing the run"), torch.no_grad():
+            self._optimizers.start_run()
+            if not self._loop.sends_events:
+                self._new_optimizers.take_off()
+                self._new_optimizers.put_on()
             self.planner.refresh()
             training = self._loop.training(self.planner.view, self.planner.crew.plan.ranks)
             for source in self.planner.crew.sources:
-                source.start_run(training, is_resumed=step > self._loop.first_step)
+                source.start_run(training, kept, is_resumed=step > self._loop.first_step)
 
     def _start_step(self, step: int) -> None:
         self.abandon_step()
@@ -122,6 +157,7 @@ class Sampler:
             if is_sampled or (leads_up and source.follows_data and not source.is_evidence) or source.sees_first_step
         ]
         recording = Recording(context, sources, self._loop, self._optimizers, self._guard)
+        recording.may_begin_midway = self._optimizers.may_be_accumulating and not goes_on
         self.lookout = Lookout(recording, self._loop, self._optimizers, self._guard, self._notices)
 
     def end_step(self, loss: Tensor | float | None, *, is_salvaged: bool = False) -> Sample | None:
@@ -133,9 +169,8 @@ class Sampler:
         is_uneven = self.lookout is not None and self.lookout.recording.step.training.has_uneven_steps
         if loss is not None:
             self.add_loss(loss)
-        with self._guard("keeping the loss"):
-            self._trail.end_step(self._optimizers.known(), self.lookout.recording.rate if self.lookout else None)
         crew, values = self.planner.crew, self._finish(step, loss)
+        self._trail.end_step()
         if not is_sampled:
             return None
         if is_probe := self._schedule.is_probe(step):
@@ -149,7 +184,8 @@ class Sampler:
                 self.planner.stop_merging(why, "give all ranks as many batches to have them merged")
             if self.planner.must_agree:
                 self.planner.agree(steps)
-        if agreeing.failed:
+            is_attended = self.planner.may_merge(step)
+        if agreeing.failed or not is_attended:
             return None
         if crew is not self.planner.crew:
             crew, values = self.planner.crew, {}
@@ -188,24 +224,12 @@ class Sampler:
             totals = counts = np.zeros(len(counts))
         return trail.unpack(step, totals, counts, maxima, size)
 
-    def last_trails(self, *, may_wait: bool) -> tuple[Trail | None, Trail | None]:
-        """Of the steps after the run's last sample: this rank's own, and on rank 0 that of all ranks together.
-
-        No collective is safe at the end, where a rank may have failed. So they meet in the key-value store.
-        """
-        unmerged, ranks = self.trail_so_far(), self.planner.crew.plan.ranks
+    def last_trail(self) -> Trail | None:
+        """Of the steps after the run's last sample, as this rank alone has them."""
         if (packed := self._pack_own(keeps=False)) is None:
-            return None, None
+            return None
         step, (totals, counts, maxima) = packed
-        own = trail.unpack(step, totals, counts, maxima, ranks.world_size)
-        if ranks.world_size == 1 or not (may_wait and self._settings.history):
-            return own, unmerged
-        topic = f"trail/{self._settings.prefix}/{own.steps}"
-        if (notes := collect(topic, np.concatenate(packed[1]).tobytes(), ranks)) is None:
-            return own, unmerged
-        table, count = np.array([np.frombuffer(note) for note in notes]), len(own.steps)
-        totals, counts = table[:, : 2 * count].sum(0).reshape(2, count)
-        return own, trail.unpack(step, totals, counts, table[:, 2 * count :].max(0), ranks.world_size)
+        return trail.unpack(step, totals, counts, maxima, self.planner.crew.plan.ranks.world_size)
 
     def _pack_own(self, *, keeps: bool) -> tuple[int, list[Floats]] | None:
         if (step := self._trail.last_step) is None:
@@ -228,40 +252,67 @@ class Sampler:
                     values[channel] = value
 
     def _finish(self, step: int, loss: Tensor | float | None) -> exchange.Values:
-        lookout, crew, is_real = self.lookout, self.planner.crew, None
+        lookout, crew, seen = self.lookout, self.planner.crew, None
         values: exchange.Values = {}
         if lookout is not None:
             recording = lookout.recording
             recording.step.loss = loss
             lookout.tell(lookout.end_batch)
-            # A plain loop's step begins as the last one ends, so the user may change the model after it has begun.
-            if not self._loop.sends_events:
-                lookout.tell(self._check_parameters, lookout, step)
+            lookout.tell(self._check_parameters, lookout, step)
+            if recording.began_midway:
+                lookout.tell(self._drop_partial_passes, recording, step)
             lookout.tell(lambda: values.update(recording.finish()))
-            for seen in () if self._trail.has_loss or recording.step.training.has_unseen_scale else recording.losses:
-                self.add_loss(seen, is_scaled=True)
+            if not (self._trail.has_loss or recording.step.training.has_unseen_scale):
+                for differentiated in recording.losses:
+                    self.add_loss(differentiated, is_scaled=True)
         if lookout is not None and not lookout.has_failed:
-            values[crew.failures], is_real = np.array([source.failed for source in crew.sources]), recording.is_real
+            values[crew.failures] = np.array([source.failed for source in crew.sources])
+            seen = SeenStep(recording.is_real, recording.stepping, recording.replaced)
             if self._schedule.is_logged(step):
                 lookout.warn_if_nothing_ran()
             # In a run whose optimizers never step, gradients aren't being accumulated for anything.
             may_step_later = self._optimizers.has_stepped or step - (self._first_step or 0) < LONGEST_WAIT
-            if recording.had_backward and not is_real and may_step_later:
+            if recording.had_backward and not recording.is_real and may_step_later:
                 self._carried, values[crew.is_unfinished] = (step + 1, crew, recording.step.histograms), np.ones(1)
         self.abandon_step()
         if not self._loop.announces_every_step:
             with self._guard("following the optimizers"):
-                self._optimizers.end_step(step, is_real=is_real)
+                self._optimizers.end_step(step, seen, self.planner.view.rows)
         return values
 
     def _check_parameters(self, lookout: Lookout, step: int) -> None:
-        if self.planner.has_other_parameters():
+        """A plain loop's step begins as the last one ends, so any change of the model comes after it has begun.
+
+        In other loops a change comes from within the step. A module may make a part of itself on first use there, or
+        replace a copy of itself in every step, so only the parameters that are being trained count.
+        """
+        trained = lookout.recording.owned() if self._loop.sends_events else None
+        if self.planner.has_other_parameters(trained):
             lookout.has_failed = True
             self._notices.warn(
                 "changed model",
-                f"step {step} has no statistics, because parameters were added to the model, removed or replaced since "
-                "the step before it ended. The steps after it cover the model as it is now",
+                f"step {step} has no statistics, because parameters were added to the model, removed, replaced or "
+                "resized since the step before it ended. The steps after it cover the model as it is now",
             )
+
+    def _drop_partial_passes(self, recording: Recording, step: int) -> None:
+        """The gradients were already there when the recording began, so it has missed some of their micro-batches."""
+        partial = [source for source in recording.sources if source.follows_data and not source.is_evidence]
+        for source in partial:
+            source.failed = True
+        if partial and self._schedule.may_log(step):
+            self._notices.warn(
+                "began midway",
+                f"step {step} has no `{partial[0].name}` keys, since its first micro-batches ran before anything "
+                "showed that they belonged to it. Make each optimizer step one step of the loop: call watcher.step() "
+                "only after the last micro-batch, or use accumulate_grad_batches",
+                explains=("failed elsewhere",),
+            )
+
+    def close(self) -> None:
+        self.abandon_step()
+        self._new_optimizers.take_off()
+        self.planner.leave()
 
     def restart(self) -> None:
         self._step = self._carried = self._first_step = None

@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,64 +11,74 @@ import torch
 from torch import Tensor
 
 from lit_layerstats._compat.autograd import present_scale
-from lit_layerstats.engine.optimizers import largest_rate
+from lit_layerstats.engine.rates import Rate
 from lit_layerstats.snapshot.evidence import Floats, Position, Trail
 from lit_layerstats.sources.agreement import Ranks
 from lit_layerstats.sources.channel import Buffer
-from lit_layerstats.sources.shards import local_part
+from lit_layerstats.sources.shards import as_tensor, local_part
 from lit_layerstats.summary.deferred import MaybeDeferred, defer_move, resolve
 from lit_layerstats.summary.table import move, table_device, upload
 
-# Of a longer gap between two samples, the last steps are kept.
-_LONGEST = 20_000
+# Of a longer gap between two samples, the checks see the last steps.
+LONGEST = 20_000
+# How many numbers `pack` gives for each step.
+WIDTH = 7
 
 
 @dataclass
-class _Entry:
+class Entry:
     step: int
-    lr: float
+    rate: Rate
     scale: MaybeDeferred | None
     position: Position
     losses: list[tuple[MaybeDeferred, bool, int]] = field(default_factory=list)
     """Each with whether it is scaled, and the number of its batch."""
     divided_by: int | None = None
+    has_ended: bool = False
+
+    def scalars(self) -> list[MaybeDeferred]:
+        losses = [loss for loss, _, _ in self.losses]
+        return losses if self.scale is None else [*losses, self.scale]
+
+    def with_scalars(self, change: Callable[[MaybeDeferred], MaybeDeferred]) -> "Entry":
+        scale = None if self.scale is None else change(self.scale)
+        return replace(self, scale=scale, losses=[(change(loss), scaled, batch) for loss, scaled, batch in self.losses])
 
 
 class TrailKeeper:
     """Owns the scalars of the steps since the last sample. They stay on their device, so no step waits for them."""
 
     def __init__(self, first_step: int) -> None:
-        self._entries: deque[_Entry] = deque(maxlen=_LONGEST)
+        self._entries: deque[Entry] = deque(maxlen=LONGEST)
         self._first = first_step
-        self._uses_last_rate: bool | None = None
+        self._kept_losses = 0
+        self.latest: Entry | None = None
 
-    def start_batch(self, step: int, position: Position, optimizers: list[Any], scaler: Any) -> None:
+    def start_batch(self, step: int, position: Position, rate: Rate, scaler: Any) -> None:
         if not self._entries or self._entries[-1].step != step:
             scale = present_scale(scaler)
-            kept = None if scale is None else _for_tables(scale)
-            self._entries.append(_Entry(step, largest_rate(optimizers), kept, position))
+            self.latest = Entry(step, rate, None if scale is None else _for_tables(scale), position)
+            self._entries.append(self.latest)
+            self._kept_losses = 0
         self._entries[-1].position = position
 
-    def end_step(self, optimizers: list[Any], seen: float | None) -> None:
-        """`seen` is the rate that was used, on a step that was watched.
+    def end_step(self) -> None:
+        if self._entries:
+            self._entries[-1].has_ended = True
 
-        A loop sets the rate either before the optimizer's step or after it. A watched step tells which; until one has,
-        a scheduler is taken to set it afterwards, and a loop without one before.
-        """
-        if not self._entries:
-            return
-        entry, last = self._entries[-1], largest_rate(optimizers)
-        if seen is not None:
-            self._uses_last_rate, entry.lr = (seen == last if entry.lr != last else self._uses_last_rate), seen
-        elif entry.lr != last:
-            has_scheduler = any("initial_lr" in group for each in optimizers for group in each.param_groups[:1])
-            if not has_scheduler if self._uses_last_rate is None else self._uses_last_rate:
-                entry.lr = last
+    def keep_losses(self) -> None:
+        """An optimizer has stepped on the losses so far."""
+        self._kept_losses = len(self._entries[-1].losses) if self._entries else 0
+
+    def discard_losses(self) -> None:
+        """No optimizer will step on those since `keep_losses`."""
+        if self._entries:
+            del self._entries[-1].losses[self._kept_losses :]
 
     @property
     def last_step(self) -> int | None:
-        """The last one that has a loss. A plain loop's last step begins and never runs."""
-        return next((entry.step for entry in reversed(self._entries) if entry.losses), None)
+        """The last one that has ended or has a loss. A plain loop's last step begins and never runs."""
+        return next((entry.step for entry in reversed(self._entries) if entry.has_ended or entry.losses), None)
 
     @property
     def has_loss(self) -> bool:
@@ -88,7 +99,8 @@ class TrailKeeper:
         """
         if not self._entries:
             return
-        entry, value = self._entries[-1], local_part(loss if isinstance(loss, Tensor) else torch.tensor(float(loss)))
+        entry = self._entries[-1]
+        value = local_part(as_tensor(loss))
         is_scaled &= entry.scale is not None
         if is_scaled and value.itemsize < 4:  # A scaled half-precision loss overflows as a matter of course.
             return
@@ -100,12 +112,12 @@ class TrailKeeper:
         entry.divided_by = divided_by
         entry.losses.append((_for_tables(value), is_scaled, entry.position[1] or 0))
 
-    def up_to(self, step: int) -> tuple[range, list[_Entry]]:
+    def up_to(self, step: int) -> tuple[range, list[Entry]]:
         """The steps up to this one. They follow from the numbers of the sampled steps, which all ranks share."""
-        steps = range(max(self._first, step + 1 - _LONGEST), step + 1)
+        steps = range(max(self._first, step + 1 - LONGEST), step + 1)
         return steps, [entry for entry in list(self._entries) if entry.step in steps]
 
-    def take(self, step: int) -> tuple[range, list[_Entry]]:
+    def take(self, step: int) -> tuple[range, list[Entry]]:
         taken, self._first = self.up_to(step), step + 1
         self._entries.clear()
         return taken
@@ -124,11 +136,11 @@ def blank(steps: range) -> Packed:
     return np.zeros(len(steps)), np.zeros(len(steps)), np.full(5 * len(steps), -math.inf)
 
 
-def pack(steps: range, entries: list[_Entry], ranks: Ranks, device: torch.device) -> Packed:
+def pack(steps: range, entries: list[Entry], ranks: Ranks, device: torch.device) -> Packed:
     _, counts, maxima = blank(steps)
     known = np.asarray(maxima).reshape(5, -1)
     for entry in entries:
-        row, numbers = entry.step - steps.start, (entry.lr, *entry.position)
+        row, numbers = entry.step - steps.start, (entry.rate.value, *entry.position)
         counts[row] = len(entry.losses) / entry.divided_by if entry.divided_by else bool(entry.losses)
         known[2:, row] = [number if number is not None and number >= 0 else -math.inf for number in numbers]
     is_simple = len(entries) == len(steps) and all(len(e.losses) == 1 and e.scale is None for e in entries)
@@ -139,7 +151,7 @@ def pack(steps: range, entries: list[_Entry], ranks: Ranks, device: torch.device
     return totals, counts, torch.cat([scales, first_bad, upload(known[2:].ravel(), device, torch.float64)])
 
 
-def _on_device(steps: range, entries: list[_Entry], ranks: Ranks, device: torch.device) -> tuple[Tensor, ...]:
+def _on_device(steps: range, entries: list[Entry], ranks: Ranks, device: torch.device) -> tuple[Tensor, ...]:
     """For each step its loss, its scale, and a code for the batch and rank of its first loss that isn't finite."""
     count, width = len(steps), max([1, *(len(entry.losses) for entry in entries)])
     # For each step the places among `scalars` of its scale, its losses and their divisors. The first two are 0 and 1.

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from lit_layerstats._guard import Guard
 from lit_layerstats.health.checks import CHECKS
 from lit_layerstats.health.finding import Finding
 from lit_layerstats.health.parts import Parts
@@ -59,7 +60,7 @@ class Examiner:
     def checks_that_ran(self) -> list[str]:
         return [name for name in self._thresholds if self._memory[name].get("has_run")]
 
-    def examine(self, snapshot: Snapshot) -> list[Finding]:
+    def examine(self, snapshot: Snapshot, guard: Guard) -> list[Finding]:
         facts, last = snapshot.facts, self._last
         if facts is None or not facts.layout.tensors:
             return []
@@ -69,17 +70,20 @@ class Examiner:
         findings = []
         with np.errstate(all="ignore"):
             for name, threshold in self._thresholds.items():
-                if not (check := CHECKS[name]).can_judge(sample):
-                    continue
-                self._memory[name]["has_run"] = True
-                suspicion = check.examine(sample, self._memory[name]["own"], threshold)
-                if self._is_news(name, suspicion, sample) and suspicion:
-                    findings.append(_finding(name, suspicion, sample.step, sample.trail))
-                if name == "nonfinite" and suspicion:  # Every other statistic of this step is void.
-                    break
+                with guard(f"the check `{name}`") as attempt:
+                    if not (check := CHECKS[name]).can_judge(sample):
+                        continue
+                    suspicion = check.examine(sample, self._memory[name]["own"], threshold)
+                    self._memory[name]["has_run"] = True
+                    if self._is_news(name, suspicion, sample) and suspicion:
+                        findings.append(_finding(name, suspicion, sample.step, sample.trail))
+                    if name == "nonfinite" and suspicion:  # Every other statistic of this step is void.
+                        break
+                if attempt.failed:  # Other checks would wait for ever to see its suspicion confirmed or cleared.
+                    self._memory[name]["streak"] = 0
         return findings
 
-    def conclude(self, trail: Trail | None, *, is_complete: bool) -> list[Finding]:
+    def conclude(self, trail: Trail | None, guard: Guard, *, is_complete: bool) -> list[Finding]:
         """`trail` has the steps after the last sample. A check that has already spoken says no more."""
         if (sample := self._last) is None:
             return []
@@ -88,11 +92,11 @@ class Examiner:
         ending = Ending(sample, trail, step, is_complete and not self._memory["nonfinite"]["scopes"])
         for name, threshold in self._thresholds.items():
             state, conclude = self._memory[name], CHECKS[name].conclude
-            with np.errstate(all="ignore"):
+            with guard(f"the check `{name}`"), np.errstate(all="ignore"):
                 suspicion = conclude(ending, state["own"], threshold) if conclude and not state["scopes"] else None
-            if suspicion and not any(self._memory[cause]["scopes"] for cause in self._causes(name, suspicion)):
-                state["scopes"].append(suspicion.scope)
-                findings.append(_finding(name, suspicion, step, trail or sample.trail))
+                if suspicion and not any(self._memory[cause]["scopes"] for cause in self._causes(name, suspicion)):
+                    state["scopes"].append(suspicion.scope)
+                    findings.append(_finding(name, suspicion, step, trail or sample.trail))
         return findings
 
     def _causes(self, name: str, suspicion: Suspicion) -> tuple[str, ...]:

@@ -62,16 +62,33 @@ def _several(given: Any) -> list[Any]:
 
 
 class Watcher(HasResults, Records):
-    """What `watch` returns. It owns the engine, the results and the count of steps, from `watch` until `close`."""
-
-    _engine: Engine
+    """What `watch` returns. It owns the results and the count of steps, and until `close` the engine."""
 
     def __init__(self, loop: TorchLoop, settings: Settings) -> None:
-        self._results, self._step, self._should_stop = Results(), 0, False
+        self._results = Results()
+        self._step = 0
+        self._should_stop = False
         self._engine = Engine(loop, settings, self._results)
         # The engine doesn't refer to the watcher, so one that is dropped, or still open at exit, is closed too.
         self._closer = weakref.finalize(self, self._engine.close)
         self._engine.start_batch(self._step)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is a closed watcher with the results so far. The original goes on watching its own model."""
+        return {"results": self._results.to_text(), "step": self._step, "should_stop": self._should_stop}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._results = Results.from_text(state["results"])
+        self._step = state["step"]
+        self._should_stop = state["should_stop"]
+        self._engine = None
+
+    def _open_engine(self, method: str) -> Engine:
+        if self._engine is None or not self._closer.alive:
+            raise RuntimeError(
+                f"this watcher is closed, or is a copy: call {method}() inside the `with` block, or call watch() again"
+            )
+        return self._engine
 
     def _read_results(self) -> Results:
         return self._results
@@ -84,35 +101,35 @@ class Watcher(HasResults, Records):
     @outside_the_compiler
     def step(self, loss: Tensor | float | None = None) -> None:
         """End the step, after `optimizer.step()`. `loss` is that of the whole step, and optional."""
-        if not self._closer.alive:
-            raise RuntimeError("this watcher is closed: call step() inside the `with` block, or call watch() again")
+        engine = self._open_engine("step")
         if loss is not None and not isinstance(loss, Tensor | Real):
             raise TypeError(f"loss must be a tensor, a number or None; got {type(loss).__name__}")
-        self._warn_of_compiled_records(self._engine)
+        self._warn_of_compiled_records(engine)
         try:
-            self._should_stop |= self._engine.end_step(loss).should_stop
+            self._should_stop |= engine.end_step(loss).should_stop
         finally:
             self._step += 1
-            self._engine.start_batch(self._step)
+            engine.start_batch(self._step)
 
     @outside_the_compiler
     def add_scalars(self, values: Mapping[str, Tensor | float]) -> None:
         """Keep numbers of your own, such as a validation loss, in the history, under the step that ended last."""
-        if not self._closer.alive:
-            raise RuntimeError("this watcher is closed: call add_scalars() inside the `with` block")
+        engine = self._open_engine("add_scalars")
         if not isinstance(values, Mapping) or not all(isinstance(k, str) and is_number(v) for k, v in values.items()):
             raise TypeError("values must map names to numbers or to tensors of one element, as in {'val_loss': 0.3}")
         copies = {name: v.detach().clone() if isinstance(v, Tensor) else v for name, v in values.items()}
-        self._engine.add_scalars(max(0, self._step - 1), copies)
+        engine.add_scalars(max(0, self._step - 1), copies)
 
     @outside_the_compiler
     def read_gradients(self) -> None:
         """Say that the gradients are complete now, in a loop that makes or reduces them after `backward()`."""
-        self._engine.read_gradients()
+        if self._engine is not None:
+            self._engine.read_gradients()
 
     def state_dict(self) -> dict[str, Any]:
         """The step, the findings, the checks' memory and the history's place. One rank may call it alone."""
-        self._engine.flush()
+        if self._engine is not None:
+            self._engine.flush()
         return self._results.to_state() | {"step": self._step}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -120,15 +137,18 @@ class Watcher(HasResults, Records):
         if not isinstance(state_dict, Mapping) or not {"format", "step"} <= state_dict.keys():
             raise ValueError("state_dict must be what a watcher's state_dict() returned: it has `format` and `step`")
         if is_readable(state := dict(state_dict)):
-            self._engine.restart()
+            if self._engine is not None:
+                self._engine.restart()
             self._results.load(state)
             self._step, self._should_stop = state["step"], False
-            if self._closer.alive:
+            if self._engine is not None and self._closer.alive:
                 self._engine.start_batch(self._step)
 
     def close(self) -> None:
-        """Take everything off the model, and finish the history."""
-        self._closer()
+        """Take everything off the model, and finish the history. The watcher then holds only its results."""
+        if self._engine is not None:
+            self._engine = None
+            self._closer()
 
     def __enter__(self) -> "Watcher":
         return self
@@ -136,5 +156,6 @@ class Watcher(HasResults, Records):
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if error is None:
             self.close()
-        elif self._closer.detach():
-            self._engine.abort()
+        elif (engine := self._engine) is not None and self._closer.detach():
+            self._engine = None
+            engine.abort()

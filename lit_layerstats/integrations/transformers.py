@@ -1,9 +1,13 @@
 """The callback for transformers' Trainer."""
 
+import copy
 import inspect
+import logging
 import math
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from multiprocessing.context import get_spawning_popen
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -14,10 +18,27 @@ from lit_layerstats.engine.results import HasResults, Results
 from lit_layerstats.engine.schedule import is_due
 from lit_layerstats.engine.settings import Settings
 from lit_layerstats.integrations.recording import Records
+from lit_layerstats.integrations.reporters import Reporter
 from lit_layerstats.integrations.torch_loop import TorchLoop
 from lit_layerstats.snapshot.evidence import Position
+from lit_layerstats.storage.credentials import without_credentials
 
 transformers = require("transformers", extra="examples", purpose="LayerStatsCallback")
+
+_STATE_KEY = "lit_layerstats"
+
+
+def _is_about_other_callbacks(record: logging.LogRecord) -> bool:
+    """With `restore_callback_states_from_checkpoint`, the Trainer says that it ignores our state, which we restore."""
+    start, _, listed = str(record.msg).removesuffix(")").partition("Ignoring. (")
+    if not start.startswith("Checkpoint included callbacks"):
+        return True
+    others = [name for name in listed.split(", ") if not name.startswith(_STATE_KEY)]
+    record.msg = f"{start}Ignoring. ({', '.join(others)})"
+    return bool(others)
+
+
+logging.getLogger("transformers.trainer").addFilter(_is_about_other_callbacks)
 
 
 class _TrainerLoop(TorchLoop):
@@ -26,6 +47,7 @@ class _TrainerLoop(TorchLoop):
     patience_seconds = 600.0
     reduces_gradients = True
     hides_exceptions = True
+    is_in_lockstep = True
     words: ClassVar = {
         "clip": "max_grad_norm=1.0",
         "mixed": "bf16=True with a model that is loaded in float32",
@@ -64,8 +86,9 @@ class LayerStatsCallback(transformers.TrainerCallback, HasResults, Records):  # 
 
     def __init__(self, **options: Any) -> None:
         self._settings, self._results = Settings.of(options), Results()
-        self._state_key = f"lit_layerstats {self._settings.prefix}".strip()
+        self._state_key = f"{_STATE_KEY} {self._settings.prefix}".strip()
         self._engine: Engine | None = None
+        self._reporters: list[Reporter] = []
         self._at_exit: Any = None
         self._batches_in_epoch: int | None = None
         self._position: Position = (None, None)
@@ -74,7 +97,16 @@ class LayerStatsCallback(transformers.TrainerCallback, HasResults, Records):  # 
         return self._results
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engine": None, "_at_exit": None}
+        """Only a spawned rank gets the credentials of a URL."""
+        settings = self._settings
+        if settings.dirpath is not None and get_spawning_popen() is None:
+            settings = replace(settings, dirpath=without_credentials(settings.dirpath))
+        return vars(self) | {"_engine": None, "_at_exit": None, "_settings": settings, "_reporters": []}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LayerStatsCallback":
+        twin = type(self).__new__(type(self))
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo), _settings=self._settings)
+        return twin
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._abort()  # The Trainer may be starting again, as when it looks for a batch size that fits.
@@ -82,9 +114,9 @@ class LayerStatsCallback(transformers.TrainerCallback, HasResults, Records):  # 
         self._results = Results.from_text(stored) if stored else Results()
         trainer = _calling_trainer()
         wrapped = getattr(trainer, "model_wrapped", None)
-        loggers = [_logger(callback, args, state, control, given) for callback in _reporters(trainer)]
+        self._reporters = [Reporter(callback, args, state, given) for callback in _reporting_callbacks(trainer)]
         model = given["model"] if wrapped is None else wrapped
-        loop = _TrainerLoop(args, state, model, given["optimizer"], loggers, given.get("train_dataloader"))
+        loop = _TrainerLoop(args, state, model, given["optimizer"], self._reporters, given.get("train_dataloader"))
         self._engine = Engine(loop, self._settings, self._results)
         self._at_exit = weakref.finalize(self, self._engine.abort)
         self._batches_in_epoch = loop.batches_in_epoch
@@ -97,19 +129,32 @@ class LayerStatsCallback(transformers.TrainerCallback, HasResults, Records):  # 
             self._engine.add_loss(loss, self._position)
             self._position = (None, None) if epoch is None or batch is None else (epoch, batch + 1)
 
+    def _send_waiting_values(self, engine: Engine) -> None:
+        for reporter in self._reporters:
+            with engine.guard(f"logging to {reporter.__qualname__}"):
+                reporter.send_waiting()
+
     def _abort(self) -> None:
         if self._engine:
+            self._send_waiting_values(self._engine)
             self._engine = None
             self._at_exit()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._engine:
+            self._send_waiting_values(self._engine)
             length = self._batches_in_epoch
             self._position = divmod(round((state.epoch or 0) * length), length) if length else (None, None)
             self._engine.start_batch(state.global_step + 1, position=self._position)
 
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if self._engine:
+            self._engine.sampler.before_step(given["optimizer"])
+
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._engine:
+            for reporter in self._reporters:
+                reporter.control = control
             self._warn_of_compiled_records(self._engine)
             control.should_training_stop |= self._engine.end_step().should_stop
             if control.should_training_stop:  # By `on_train_end`, the loggers have closed.
@@ -129,13 +174,15 @@ class LayerStatsCallback(transformers.TrainerCallback, HasResults, Records):  # 
         if self._engine:
             self._engine.flush()
             results = self._results
-            kept = Results(findings=results.findings, memory=results.memory, history=results.history)
+            kept = Results(findings=results.findings, memory=results.memory, history=results.history, kept=results.kept)
             state.stateful_callbacks[self._state_key] = kept.to_text()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         engine, self._engine = self._engine, None
         if engine:
             self._at_exit.detach()
+            self._send_waiting_values(engine)
+            self._reporters = []
             _Around.leave(_calling_trainer())
             engine.close()
 
@@ -187,23 +234,7 @@ def _calling_trainer() -> Any:
     return frame and frame.f_locals["self"]
 
 
-def _reporters(trainer: Any) -> list[Any]:
+def _reporting_callbacks(trainer: Any) -> list[Any]:
     """The callbacks of `report_to`. Going through `Trainer.log` would also print every key, and store it."""
     kinds = tuple(transformers.integrations.INTEGRATION_TO_CALLBACK.values())
     return [each for each in trainer.callback_handler.callbacks if isinstance(each, kinds)] if trainer else []
-
-
-def _logger(callback: Any, args: Any, state: Any, control: Any, given: dict[str, Any]) -> Callable[..., None]:
-    def log(values: dict[str, float], step: int) -> None:
-        callback.on_log(args, state, control, logs=values, **given)
-
-    def add_text(key: str, text: str, step: int) -> None:
-        if (writer := getattr(callback, "tb_writer", None)) is not None:
-            writer.add_text(key, text, step)
-        elif (run := getattr(getattr(callback, "_wandb", None), "run", None)) is not None:
-            run.summary[key] = text.strip()
-        elif (mlflow := getattr(callback, "_ml_flow", None)) is not None and mlflow.active_run():
-            mlflow.log_text(text.strip(), f"{key}-{step}.txt")
-
-    log.__qualname__, vars(log)["add_text"] = type(callback).__name__, add_text
-    return log

@@ -1,7 +1,7 @@
 """LoRA layers, as peft, loralib and most hand-written ones build them, and the size of the change that each makes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 
@@ -12,6 +12,9 @@ from lit_layerstats.layout import Inventory, Layout, words
 from lit_layerstats.probes.pieces import without_autocast, working_type
 
 _HALVES = {"a": "A", "down": "A", "b": "B", "up": "B"}
+
+Matrices = Mapping[int, Tensor | None]
+"""Whole ones, by their rows. None for one that no rank has."""
 
 
 @dataclass(frozen=True)
@@ -45,24 +48,40 @@ def find_adapters(layout: Layout, inventory: Inventory) -> tuple[dict[int, Adapt
     return adapters, taken
 
 
-def squared_change(adapter: Adapter, whole_weight: Callable[[int], Tensor | None]) -> Tensor | None:
-    """The sum of the squares of `scaling * B @ A`, over the adapters in use. None where that can't be known."""
-    matrices = {name: (whole_weight(a), whole_weight(b)) for name, (a, b) in adapter.pairs.items()}
+def squared_change(adapter: Adapter, now: Matrices, first: Matrices) -> Tensor | None:
+    """The sum of the squares of the change in `scaling * B @ A`, over the adapters in use. None if that isn't known.
+
+    `first` has the matrices of those whose product didn't start at zero.
+    """
     active = getattr(adapter.module, "active_adapters", None)
     downs, ups = [], []
-    for name, (a, b) in matrices.items():
-        if a is None or b is None or (scaling := _scaling(adapter.module, name)) is None:
+    for name, rows in adapter.pairs.items():
+        present = _as_in_peft(adapter, *(now[row] for row in rows))
+        if present is None or (scaling := _scaling(adapter.module, name)) is None:
             return None
-        a, b = (matrix.detach().flatten(1).to(working_type(matrix)) for matrix in (a, b))
-        is_as_in_peft = b.shape[1] == len(a) and len(b) * a.shape[1] == adapter.size
-        a, b = (a, b) if is_as_in_peft else (a.T, b.T)
-        if b.shape[1] != a.shape[0]:
-            return None
+        a, b = present
+        scaling *= not isinstance(active, list) or name in active
+        if rows[0] in first:
+            if (start := _as_in_peft(adapter, *(first[row] for row in rows))) is None:
+                return None
+            first_a, first_b = (matrix.to(a) for matrix in start)
+            # B A - B0 A0 is (B - B0) A + B0 (A - A0), in which nothing large cancels.
+            a, b = torch.cat([a, a - first_a]), torch.cat([b - first_b, first_b], 1)
         downs.append(a)
-        ups.append(b * scaling * (not isinstance(active, list) or name in active))
+        ups.append(b * scaling)
     down, up = torch.cat(downs), torch.cat(ups, 1)
     with without_autocast(down.device):  # The product itself would be as large as the weight.
         return ((up.T @ up) * (down @ down.T)).sum().clamp(min=0)
+
+
+def _as_in_peft(adapter: Adapter, a: Tensor | None, b: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    """The two as matrices for which `b @ a` is their product."""
+    if a is None or b is None:
+        return None
+    a, b = (matrix.detach().flatten(1).to(working_type(matrix)) for matrix in (a, b))
+    if not (b.shape[1] == len(a) and len(b) * a.shape[1] == adapter.size):
+        a, b = a.T, b.T
+    return (a, b) if b.shape[1] == len(a) else None
 
 
 def _scaling(module: nn.Module, name: str) -> float | None:

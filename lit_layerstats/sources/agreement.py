@@ -3,18 +3,19 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from enum import Enum
 
 import torch.distributed as dist
 
-from lit_layerstats._compat.modules import default_store
+from lit_layerstats._compat.modules import count_collectives, default_store
 
 _NOT_ALL = b"not all came"
-_SECONDS_AT_THE_END = 10.0
 # Well under the ten minutes after which NCCL gives up on a rank that keeps it waiting.
 _SECONDS_BEFORE_A_COLLECTIVE = 120.0
+_LONGEST_ROLL_CALL = 500.0
 
 
 @dataclass(frozen=True)
@@ -29,21 +30,16 @@ def _stem() -> str:
     return f"lit_layerstats/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 
 
-def collect(topic: str, note: bytes, ranks: Ranks) -> list[bytes] | None:
-    """Every rank's note, on rank 0 if they all come soon. Else None; the other ranks don't wait."""
-    if not dist.is_initialized():
-        return None
-    store, keys = default_store(), [f"{_stem()}/{topic}/{rank}" for rank in range(ranks.world_size)]
-    store.set(keys[ranks.rank], note)
-    deadline = time.monotonic() + _SECONDS_AT_THE_END
-    while ranks.rank == 0 and time.monotonic() < deadline:
-        if store.check(keys):
-            notes = [store.get(key) for key in keys]
-            for key in keys:
-                store.delete_key(key)
-            return notes
-        time.sleep(0.01)
-    return None
+def post(topic: str, note: bytes, ranks: Ranks) -> None:
+    """Leave a note for rank 0, in the place of this rank's last."""
+    if dist.is_initialized():
+        default_store().set(f"{_stem()}/{topic}/{ranks.rank}", note)
+
+
+def read_posts(topic: str, ranks: Ranks) -> list[bytes]:
+    """Every rank's latest note, or none if a rank has yet to leave one."""
+    keys = [f"{_stem()}/{topic}/{rank}" for rank in range(ranks.world_size)]
+    return list(map(default_store().get, keys)) if dist.is_initialized() and default_store().check(keys) else []
 
 
 def compare_notes(note: str, ranks: Ranks, seconds: float) -> list[str] | None:
@@ -61,14 +57,18 @@ def compare_notes(note: str, ranks: Ranks, seconds: float) -> list[str] | None:
         store.set(f"{stem}/last meeting", str(number))
         store.compare_set(verdict, "", store.get(f"{stem}/{number}/digests"))
         _forget(f"{stem}/{number - 1}")
-    start = time.monotonic()
-    while not store.check([verdict]) and (waited := time.monotonic() - start) < seconds:
-        time.sleep(min(0.0002 + waited / 8, 0.2))
+    _wait(lambda: store.check([verdict]), seconds)
     # Only the first verdict is kept, so a rank that gives up and one that arrives just then still agree.
     digests = store.compare_set(verdict, "", _NOT_ALL)
     if digests == _NOT_ALL:
         return None
     return [store.get(f"{stem}/{number}/{each}").decode() for each in digests.decode().split()]
+
+
+def _wait(is_over: Callable[[], bool], seconds: float) -> None:
+    start = time.monotonic()
+    while not is_over() and (waited := time.monotonic() - start) < seconds:
+        time.sleep(min(0.0002 + waited / 8, 0.2))
 
 
 def _forget(meeting: str) -> None:
@@ -86,7 +86,7 @@ def preparing(work: str, rows: Iterable[int], ranks: Ranks) -> Iterator[None]:
 
     `rows` are the tensors that it is about. A rank that is late may meet the others at their next collective.
     """
-    note = f"{work} {sorted(rows)}"
+    note = f"{work} {sorted(rows)} {count_collectives(only_queued=True)}"
     try:
         yield
     except Exception:
@@ -94,3 +94,66 @@ def preparing(work: str, rows: Iterable[int], ranks: Ranks) -> Iterator[None]:
         raise
     if compare_notes(note, ranks, _SECONDS_BEFORE_A_COLLECTIVE) != [note]:
         raise RuntimeError(f"another rank wasn't ready to {work}")
+
+
+class Attendance(Enum):
+    ALL = "all"
+    NOT_ALL = "not all"
+    """A rank is late, or has gone another way."""
+    APART = "apart"
+    """A rank has gone another way, and no merge will be safe again."""
+
+
+class RollCall:
+    """Makes sure before each merge that all ranks have come to it, after the same collectives of the user's.
+
+    A rank that has skipped a batch comes to the step one backward pass later than the others. Where collectives block,
+    they wait for it in vain; where collectives are queued, it comes with a higher count of them. All ranks make a
+    `RollCall` right after the same `compare_notes`.
+    """
+
+    def __init__(self, ranks: Ranks, seconds: float) -> None:
+        self._ranks = ranks
+        self.seconds = seconds
+        self._stem = f"{_stem()}/roll call/{default_store().add(f'{_stem()}/last meeting', 0)}"
+        self._number = 0
+        self._has_missed = False
+
+    def attend(self, step: int) -> Attendance:
+        """It is ALL either on every rank or on none."""
+        try:
+            return self._attend(step)
+        except RuntimeError:  # The rank that held the store has ended.
+            return Attendance.APART
+
+    def _attend(self, step: int) -> Attendance:
+        store, size = default_store(), self._ranks.world_size
+        earlier = f"{self._stem}/{self._number}"
+        self._number += 1
+        meeting, apart = f"{self._stem}/{self._number}", f"{self._stem}/apart"
+        was_only_late = self._has_missed and store.add(f"{earlier}/arrivals", 0) == size
+        if was_only_late:
+            self.seconds = min(5 * self.seconds, _LONGEST_ROLL_CALL)
+        own = f"{step} {count_collectives(only_queued=True)}|{count_collectives(only_queued=False)}"
+        first = store.compare_set(f"{meeting}/place", "", own).decode()
+        # gloo also counts sends, in which ranks may rightly differ. So its count only explains a missed meeting.
+        if first.partition("|")[0] != own.partition("|")[0]:
+            self.leave()
+        elif store.add(f"{meeting}/arrivals", 1) == size:
+            store.compare_set(f"{meeting}/verdict", "", Attendance.ALL.value)
+            for key in ("place", "arrivals", "verdict"):
+                store.delete_key(f"{self._stem}/{self._number - 2}/{key}")
+        _wait(lambda: store.check([f"{meeting}/verdict"]) or store.check([apart]), self.seconds)
+        verdict = Attendance(store.compare_set(f"{meeting}/verdict", "", Attendance.NOT_ALL.value).decode())
+        never_came = self._has_missed and store.add(f"{earlier}/arrivals", 0) < size
+        self._has_missed = verdict is not Attendance.ALL
+        if self._has_missed and (first != own or never_came or store.check([apart])):
+            self.leave()
+            return Attendance.APART
+        return verdict
+
+    def leave(self) -> None:
+        """Tell the others not to wait for this rank again."""
+        with suppress(RuntimeError):
+            if dist.is_initialized():
+                default_store().set(f"{self._stem}/apart", "")

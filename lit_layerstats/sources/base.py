@@ -61,6 +61,8 @@ class Step:
     number: int
     stepped: set[int] = field(default_factory=set)
     """Owned by an optimizer that has stepped."""
+    entered: set[int] = field(default_factory=set)
+    """Their optimizer may have moved them before its step was announced, so `before_changes` came at its entry."""
     idle: set[int] = field(default_factory=set)
     """Trainable, and still waiting for their optimizer's step when this step ends."""
     resting: set[int] = field(default_factory=set)
@@ -150,8 +152,8 @@ class Source:
         for row, values in each_decoded(decoders, self.plan.layout, self.plan.notices):
             yield [row], [values]
 
-    def start_run(self, training: Training, *, is_resumed: bool) -> None:
-        """Before a run's first step, whether or not that is sampled."""
+    def start_run(self, training: Training, kept: dict[str, Any], *, is_resumed: bool) -> None:
+        """Before a run's first step, whether or not that is sampled. Checkpoints hold the plain values in `kept`."""
 
     def start_batch(self) -> None:
         """The time to tap modules through `step.passes`, which takes the taps off again."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_layerstats.sources.base import Merged, Plan, Reading, Request, Source
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
-from lit_layerstats.sources.shards import local_part
+from lit_layerstats.sources.shards import as_tensor, local_part
 from lit_layerstats.summary.deferred import MaybeDeferred, apply, defer_move
 
 _FLAGS = ("stepped", "unowned", "idle", "resting", "has_gradient", "is_coarse")
@@ -73,7 +73,7 @@ class Circumstances(Source):
         if training.has_unseen_scale:
             self._nonfinite = []
         if step.loss is not None:
-            self._note_loss(torch.as_tensor(step.loss))
+            self._note_loss(as_tensor(step.loss))
         self._is_loss_nonfinite.value = self._nonfinite[0] if self._nonfinite else None
         stepped = sorted(step.stepped - step.unread)
         with_gradient = [row for row, has in self._has_gradient.items() if has and row not in step.idle]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_layerstats.probes.adapters import find_adapters, squared_change
+from lit_layerstats.probes.adapters import Adapter, Matrices, find_adapters, squared_change
 from lit_layerstats.snapshot import Snapshot, SourceStats, reduce_by_scope
 from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
@@ -43,13 +43,17 @@ class _Starts:
     """By path, so that they outlast a change of the layout."""
 
     tensors: dict[str, _Start] = field(default_factory=dict)
+    adapters: dict[str, Tensor | None] = field(default_factory=dict)
+    """The whole matrices, on the host, of the adapters whose product wasn't zero."""
+    zero_adapters: list[str] = field(default_factory=list)
+    """The A of each one whose product was. This list alone is in checkpoints."""
     is_resumed: bool = False
     may_copy_again: bool = False
     """Whether no optimizer has been about to step yet."""
 
 
 class Drift(Source):
-    """Owns, for the whole run, a copy of the weights or of a sample of each. A LoRA layer needs none."""
+    """Owns, for the whole run, a copy of the weights or of a sample of each. A LoRA layer's base needs none."""
 
     name = "drift"
     statistics = ("ratio", "norm_l2")
@@ -67,8 +71,11 @@ class Drift(Source):
         starts: _Starts = self.plan.lasting.setdefault(self.name, _Starts())
         return starts
 
-    def start_run(self, training: Training, *, is_resumed: bool) -> None:
-        self.plan.lasting[self.name] = _Starts(is_resumed=is_resumed, may_copy_again=not is_resumed)
+    def start_run(self, training: Training, kept: dict[str, Any], *, is_resumed: bool) -> None:
+        zero_adapters = list(kept.get(self.name, ())) if is_resumed else []
+        kept[self.name] = zero_adapters
+        starts = _Starts(zero_adapters=zero_adapters, is_resumed=is_resumed, may_copy_again=not is_resumed)
+        self.plan.lasting[self.name] = starts
         if not is_resumed:
             self._copy(training)
 
@@ -90,6 +97,7 @@ class Drift(Source):
 
     def _copy(self, training: Training) -> None:
         self._starts.tensors.clear()
+        self._copy_adapters(training)
         rows = training.with_values([row for row in self._rows if row not in self._adapters])
         strides = dict(zip(rows, self._strides(training, rows), strict=True))
         for some, weights in self.weights_in_turns(training, rows):
@@ -98,6 +106,26 @@ class Drift(Source):
                 copy = None if weight is None else evenly_spaced(weight, strides[row]).clone()
                 size = 0 if weight is None else weight.numel()
                 self._starts.tensors[self.plan.layout.tensors[row].path] = _Start(copy, strides[row], size, own)
+
+    def _copy_adapters(self, training: Training) -> None:
+        """Most start with a B of zero, and then need no copy."""
+        starts, tensors = self._starts, self.plan.layout.tensors
+        starts.adapters.clear()
+        starts.zero_adapters.clear()
+        pairs = [pair for adapter in self._adapters.values() for pair in adapter.pairs.values()]
+        partners = {b: a for a, b in pairs}
+
+        def read(row: int, weight: Tensor | None) -> None:
+            copy = None if weight is None or weight.is_meta else weight.to("cpu", copy=True)
+            starts.adapters[tensors[row].path] = copy
+            if row in partners:
+                paths = tensors[partners[row]].path, tensors[row].path
+                if any((matrix := starts.adapters[path]) is not None and not matrix.any() for path in paths):
+                    starts.zero_adapters.append(paths[0])
+                    for path in paths:
+                        del starts.adapters[path]
+
+        read_whole_weights(training.view, self.plan.ranks, list(chain.from_iterable(pairs)), read, "copy adapters")
 
     def _strides(self, training: Training, rows: Sequence[int]) -> list[int]:
         """Where the trainable tensors fit whole, the frozen ones share the room that is left."""
@@ -148,10 +176,17 @@ class Drift(Source):
             may_be_gathered = is_dtensor(training.view.parameters[row])
             matrices[row] = weight.clone() if weight is not None and may_be_gathered else weight
             if row in completes:
-                changes[completes[row]] = squared_change(self._adapters[completes[row]], matrices.pop)
+                adapter = self._adapters[completes[row]]
+                changes[completes[row]] = squared_change(adapter, matrices, self._first_matrices(adapter))
+                matrices.clear()
 
         read_whole_weights(training.view, self.plan.ranks, list(chain.from_iterable(rows.values())), read)
         return changes
+
+    def _first_matrices(self, adapter: Adapter) -> Matrices:
+        starts, tensors = self._starts, self.plan.layout.tensors
+        pairs = [pair for pair in adapter.pairs.values() if tensors[pair[0]].path not in starts.zero_adapters]
+        return {row: starts.adapters.get(tensors[row].path) for row in chain.from_iterable(pairs)}
 
     def _against(self, starts: list[_Start], weights: list[Tensor | None]) -> Tensor:
         device = self.plan.device

@@ -99,6 +99,11 @@ def _place(mesh: Any, placements: Sequence[Any]) -> Shard | None:
     return Shard(None, groups, is_first and bool((mesh.mesh.numpy() == 0).any()))
 
 
+def as_tensor(loss: Tensor | float) -> Tensor:
+    """A Python float keeps its range, which is beyond that of float32."""
+    return loss if isinstance(loss, Tensor) else torch.tensor(float(loss), dtype=torch.float64, device="cpu")
+
+
 def local_part(tensor: Any) -> Tensor:
     """A plain tensor from a DTensor, or from the pending result of a collective."""
     if type(tensor) in _PLAIN:

@@ -39,9 +39,10 @@ class Training:
         self.is_first_step = False
         self.has_unseen_scale = False
         """Whether the loss turned out to be scaled by a scaler that wasn't known when its gradients were read."""
-        self._reduces = reduces or ranks.world_size == ranks.tensor_parallel_size
+        self.reduces = reduces or ranks.world_size == ranks.tensor_parallel_size
+        """Whether every gradient is that of all ranks together, whatever made it."""
         self._wrappers: list[Any] = []
-        for module in () if self._reduces else view.ddp_wrappers:
+        for module in () if self.reduces else view.ddp_wrappers:
             self.note_wrapper(module)
 
     def note_wrapper(self, module: object) -> None:
@@ -56,11 +57,11 @@ class Training:
     @property
     def has_replicas(self) -> bool:
         """Whether the loop or a wrapper keeps the ranks' plain parameters equal."""
-        return self._reduces or bool(self._wrappers)
+        return self.reduces or bool(self._wrappers)
 
     def unreduced(self, rows: Sequence[int]) -> set[int]:
         """The rows whose gradients are this rank's own after a backward pass."""
-        if self._reduces:
+        if self.reduces:
             return set()
         syncing = [wrapper for wrapper in self._wrappers if getattr(wrapper, "require_backward_grad_sync", True)]
         reduced = {id(p) for wrapper in syncing for p in wrapper.parameters()}
@@ -75,8 +76,8 @@ class Training:
         if self.has_unseen_scale:
             return "they were read with no knowledge of the GradScaler that scaled them. Pass it to watch() as scaler="
         return (
-            "no backward pass was seen to make their gradients, or no wrapper reduced those over the ranks. Call "
-            "watcher.read_gradients() once they are complete"
+            "no wrapper was seen to reduce their gradients over the ranks. Call watcher.read_gradients() once they "
+            "are complete"
         )
 
     def parameters(self, rows: Sequence[int]) -> list[Tensor]:

@@ -68,7 +68,10 @@ class Update(Source):
 
     def before_step(self, groups: Mapping[int, Mapping[str, Any]]) -> None:
         # The other trainable tensors are copied too: one that no optimizer owns has an update as well, of zero.
-        self.before_changes([row for row in self.step.training.trainable() if row in groups or row not in self._copied])
+        about_to_change = groups.keys() - self.step.entered
+        rows = self.step.training.trainable()
+        if wanted := [row for row in rows if row in about_to_change or row not in self._copied]:
+            self.before_changes(wanted)
 
     def end_step(self) -> None:
         step, plan = self.step, self.plan

@@ -18,7 +18,11 @@ MOST_GATHERED_BYTES = 1 << 30
 
 
 def read_whole_weights(
-    view: ModelView, ranks: Ranks, rows: Sequence[int], read: Callable[[int, Tensor | None], None]
+    view: ModelView,
+    ranks: Ranks,
+    rows: Sequence[int],
+    read: Callable[[int, Tensor | None], None],
+    work: str = "gather weights",
 ) -> None:
     """Call `read` with each row and its whole weight, which lasts only for that call. All ranks give the same rows.
 
@@ -28,7 +32,7 @@ def read_whole_weights(
     parameters: list[Any] = view.parameters
     gathered = {row for row in rows if _is_gathered(parameters[row], ranks)}
     if gathered:
-        with preparing("gather weights", gathered, ranks):
+        with preparing(work, gathered, ranks):
             largest = max((parameters[row] for row in gathered), key=_bytes_of)
             device = collective_device(None, torch.device(largest.device_mesh.device_type))
             memory = torch.empty(_bytes_of(largest), dtype=torch.uint8, device=device)

@@ -177,7 +177,8 @@ def test_a_resume_mid_epoch_continues_the_steps_and_the_history():
     first = trainer(monitor(history=True), saver, enable_checkpointing=True, max_steps=5)
     first.fit(Task(), data)
     second = trainer(monitor(history=True), max_steps=7)
-    second.fit(Task(), data, ckpt_path="saved/step=3.ckpt")
+    with pytest.warns(LayerStatsWarning, match="abandons steps 3 to 4"):
+        second.fit(Task(), data, ckpt_path="saved/step=3.ckpt")
     ours = [step for step, values in second.logger.steps.items() if "model/rms" in values]
     assert ours == [step for step, values in second.logger.steps.items() if "loss" in values]
     history = load_history(".").query("source == 'weight' and scope == 'model'")

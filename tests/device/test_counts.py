@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # It registers the back end "fake".
 
-from lit_layerstats.engine import planning
+from lit_layerstats.engine import backup, planning
 from tests.device import standin
 from tests.device.running import QUIET, language_model, train
 from tests.models import Task, loader, monitor, trainer
@@ -64,7 +64,8 @@ def waits_under_lightning(device, *callbacks):
     return [totals[step + 1] - totals[step] for step in (UNSAMPLED, LOGGED)]
 
 
-def test_under_lightning_a_logged_step_also_waits_for_what_the_user_logged(device):
+def test_under_lightning_a_logged_step_also_waits_for_what_the_user_logged(device, monkeypatch):
+    monkeypatch.setattr(backup, "SECONDS_BETWEEN_COPIES", 0.0)
     watched, plain = waits_under_lightning(device, monitor(history=True)), waits_under_lightning(device)
     assert [ours - theirs for ours, theirs in zip(watched, plain, strict=True)] == [0, 2]
 
@@ -75,6 +76,7 @@ def second_of_two_ranks(monkeypatch):
     sent = []
     dist.init_process_group("cuda:fake", store=dist.HashStore(), rank=1, world_size=2)
     monkeypatch.setattr(planning, "compare_notes", lambda note, ranks, seconds: [note])
+    monkeypatch.setattr(planning.Planner, "may_merge", lambda planner, step: True)
     monkeypatch.setattr(dist, "all_reduce", lambda tensor, op: sent.append(tensor))
     yield sent
     dist.destroy_process_group()

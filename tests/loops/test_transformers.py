@@ -1,6 +1,7 @@
 """What is particular to the callback for transformers' Trainer."""
 
 import json
+import logging
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,8 @@ def test_values_reach_report_to_on_the_steps_of_the_loss_and_flood_nothing(argum
 
 
 @pytest.mark.parametrize("restores", [False, True])
-def test_a_resume_keeps_the_findings_and_the_history(restores):
+def test_a_resume_keeps_the_findings_and_the_history(restores, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     for steps, resumes in ((4, None), (8, True)):
         model, callback = Scored(), LayerStatsCallback(verbose=False)
         options = {"save_strategy": "steps", "save_steps": 4, "restore_callback_states_from_checkpoint": restores}
@@ -41,6 +43,35 @@ def test_a_resume_keeps_the_findings_and_the_history(restores):
         hf_trainer(model, loader(), callback, optimizer=optimizer, max_steps=steps, **options).train(resumes)
     assert [(finding.name, finding.step) for finding in callback.findings] == [("not_in_optimizer", 1)]
     assert sorted(set(load_history("out")["step"])) == list(range(1, 9))
+    assert "lit_layerstats" not in caplog.text
+
+
+class CountingLogs(transformers.integrations.DVCLiveCallback):
+    """As DVCLive, it has no step axis but its count of logs."""
+
+    def __init__(self):
+        self.rows = [{}]
+        self.live = type("Live", (), {"next_step": lambda live: self.rows.append({})})()
+
+    def on_log(self, args, state, control, logs=None, **given):
+        self.rows[-1].update(logs)
+        self.live.next_step()
+
+    def on_train_begin(self, *arguments, **given):
+        pass
+
+    on_train_end = on_train_begin
+
+
+@pytest.mark.parametrize("every", [None, 1])
+def test_a_logger_that_counts_its_logs_has_the_same_steps_as_without_us(every):
+    plain, watched = CountingLogs(), CountingLogs()
+    callback = LayerStatsCallback(verbose=False, history=False, every_n_train_steps=every)
+    for callbacks in ([plain], [watched, callback]):
+        hf_trainer(Scored(), loader(), *callbacks, max_steps=4, logging_steps=2).train()
+    assert [row.get("loss") for row in watched.rows] == [row.get("loss") for row in plain.rows]
+    assert watched.rows[1]["layer_1/grad/rms"] == callback.latest["layer_1/grad/rms"]
+    assert "on_log" not in vars(watched)
 
 
 def test_stop_on_ends_the_run_at_the_step_of_the_finding():

@@ -1,8 +1,12 @@
 """What is particular to `watch`."""
 
+import copy
+import dataclasses
 import gc
+import pickle
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -16,10 +20,11 @@ from torch.utils.tensorboard import SummaryWriter
 
 import lit_layerstats
 from lit_layerstats import load_history
+from lit_layerstats.health.checks import CHECKS
 from tests.callbacks.by_hand import assert_describes, step_by_hand
 from tests.callbacks.test_loggers import wandb_history
 from tests.loops.runs import EVERYTHING, Scored
-from tests.models import Task, adamw, attachments, loader, with_warnings
+from tests.models import Task, adamw, attachments, loader, logged, loss_of, with_warnings
 from tests.oracle import assert_matches, reference
 
 BATCHES = list(loader())
@@ -134,22 +139,19 @@ def test_a_gradient_that_was_clipped_before_another_backward_pass_is_read_unclip
 
 
 @pytest.mark.parametrize("tells", [True, False])
-def test_gradients_from_autograd_grad_need_read_gradients(tells):
-    def run():
-        model, optimizer = fresh()
-        with watch(model, optimizer, sources=["grad", "update"]) as watcher:
-            gradients = torch.autograd.grad(model(**BATCHES[0]).loss, list(model.parameters()))
-            for parameter, gradient in zip(model.parameters(), gradients, strict=True):
-                parameter.grad = gradient
-            tells and watcher.read_gradients()
-            optimizer.step()
-            watcher.step()
-        return watcher.latest
-
-    values, said = with_warnings(run)
-    assert ["read_gradients()" in message for message in said] == [True] * (not tells)
-    assert ("model/grad/rms" in values) == tells
-    assert_describes(values, {stem: by_hand()[stem] for stem in ["model/update/", "model/grad/"][: 1 + tells]})
+def test_gradients_that_are_assigned_by_hand_are_read(tells):
+    model, optimizer = fresh()
+    with watch(model, optimizer, sources=["grad", "update"]) as watcher:
+        gradients = torch.autograd.grad(model(**BATCHES[0]).loss, list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        if tells:
+            watcher.read_gradients()
+            for gradient in gradients:
+                gradient.clamp_(-1e-3, 1e-3)
+        optimizer.step()
+        watcher.step()
+    assert_describes(watcher.latest, {"model/grad/": by_hand()["model/grad/"]})
 
 
 def test_a_scaler_that_was_not_passed_costs_one_steps_gradients_and_no_wrong_number():
@@ -310,6 +312,88 @@ def test_a_watcher_that_is_dropped_closes_itself():
     one_step(model, optimizer, watch(model, optimizer, history=True))
     gc.collect()
     assert (attachments(model, optimizer), set(load_history(".")["step"])) == (bare, {0})
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_model_that_holds_its_watcher_can_be_copied_and_the_copy_is_not_watched(duplicate):
+    model, optimizer = fresh()
+    with watch(model, optimizer) as model.watcher:
+        one_step(model, optimizer, model.watcher)
+        first = dict(model.watcher.latest)
+        twin = duplicate(model)
+        twin(**BATCHES[1])
+        one_step(model, optimizer, model.watcher)
+    assert twin.watcher.latest == first != model.watcher.latest
+    assert model.watcher.latest["layer_1/act/size"] == first["layer_1/act/size"]
+    assert duplicate(model).watcher.state_dict()["step"] == 2
+    with pytest.raises(RuntimeError, match="is a copy"):
+        twin.watcher.step()
+
+
+def test_a_closed_watcher_lets_go_of_the_model():
+    model, optimizer = fresh()
+    with watch(model, optimizer, history=True) as watcher:
+        one_step(model, optimizer, watcher)
+    references = [weakref.ref(each) for each in (model, optimizer, model.net.head.weight)]
+    del model, optimizer
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+    assert watcher.latest["model/rms"] > 0
+
+
+def test_a_loss_beyond_the_range_of_float32_is_finite():
+    model, optimizer = fresh()
+    with watch(model, optimizer, history=True) as watcher:
+        one_step(model, optimizer)
+        watcher.step(1e40)
+    assert (watcher.findings, list(lit_layerstats.load_scalars(".").loss)) == ([], [1e40])
+
+
+@pytest.mark.parametrize("loop", ["plain", "Lightning"])
+def test_an_embedding_that_is_resized_just_before_a_step_gives_no_wrong_total(loop):
+    def resize(net):
+        net.embed.weight.data = torch.cat([net.embed.weight.data, torch.ones(3, 9)])
+
+    class Resizing(Task):
+        def on_train_batch_start(self, batch, index):
+            if index == 1:
+                self.zero_grad()
+                resize(self.net)
+
+        def training_step(self, batch):
+            return loss_of(self.net, batch)
+
+    def run():
+        if loop == "Lightning":
+            return logged(Resizing(lambda parameters: torch.optim.SGD(parameters, 0.01)), loader())
+        model, steps = Scored(), {}
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with watch(model, optimizer, log=lambda values, step: steps.update({step: values})) as watcher:
+            for step in range(3):
+                if step == 1:
+                    resize(model.net)
+                one_step(model, optimizer, watcher)
+        return steps
+
+    steps, said = with_warnings(run)
+    assert ["resized" in message and "rank" not in message for message in said] == [True]
+    assert not steps.get(1)
+    assert steps[2]["model/grad/size"] == steps[0]["model/grad/size"] + 27
+
+
+def test_a_check_that_raises_costs_only_itself(monkeypatch):
+    def run():
+        model = Scored()
+        optimizer = adamw(list(model.parameters())[1:])
+        with watch(model, optimizer, stop_on=["not_in_optimizer"]) as watcher:
+            one_step(model, optimizer, watcher)
+        return watcher
+
+    for name in ("nonfinite", list(CHECKS)[-1]):
+        monkeypatch.setitem(CHECKS, name, dataclasses.replace(CHECKS[name], examine=lambda *given: 1 / 0))
+    watcher, said = with_warnings(run)
+    assert (watcher.should_stop, [finding.name for finding in watcher.findings]) == (True, ["not_in_optimizer"])
+    assert "the check `nonfinite` failed" in said[0]
 
 
 def test_a_hook_that_the_user_adds_during_a_sampled_step_works_and_can_be_removed():

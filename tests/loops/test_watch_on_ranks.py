@@ -10,7 +10,10 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lit_layerstats import LayerStatsWarning
+from lit_layerstats._compat.modules import default_store
+from lit_layerstats.engine import planning
 from lit_layerstats.integrations.torch_loop import TorchLoop
+from lit_layerstats.sources import agreement
 from tests.callbacks.by_hand import assert_describes
 from tests.loops.runs import Scored
 from tests.loops.test_watch import by_hand, fresh, one_step, watch
@@ -106,3 +109,82 @@ def test_under_ddps_join_each_rank_keeps_to_itself(is_watched_inside):
     (size, said), (other_size, _) = run_on_ranks(with_uneven_inputs, 2, is_watched_inside)
     assert size == other_size == sum(parameter.numel() for parameter in Scored().parameters())
     assert ["join()" in message for message in said] == [True]
+
+
+def skipping_a_batch(every):
+    def run():
+        model = nn.parallel.DistributedDataParallel(Scored())
+        optimizer, steps = adamw(model.parameters()), []
+        options = {"every_n_train_steps": every, "checks": False, "sources": ["weight"]}
+        with watch(model, optimizer, log=lambda values, step: steps.append(step), **options) as watcher:
+            for index, batch in enumerate([*loader(4)] * 3):
+                optimizer.zero_grad()
+                model(**batch).loss.backward()
+                if (index, dist.get_rank()) == (4, 1):
+                    continue
+                optimizer.step()
+                watcher.step()
+        size = sum(parameter.numel() for parameter in model.parameters())
+        return steps, watcher.latest["model/size"] == size
+
+    def impatient(ranks, seconds):
+        return agreement.RollCall(ranks, 2.0)
+
+    with mock.patch.object(planning, "RollCall", impatient):
+        return with_warnings(run)
+
+
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize("every", [3, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_rank_that_skips_a_batch_costs_one_warning_and_no_hang(every):
+    ((steps, is_whole), said), ((_, is_whole_there), _) = run_on_ranks(skipping_a_batch, 2, every, timeout=60)
+    assert ["skip" in message for message in said] == [True]
+    assert (steps[-1], is_whole, is_whole_there) == (11, True, True)
+
+
+def training_for_different_lengths():
+    def run():
+        model, optimizer = fresh()
+        with watch(model, optimizer, checks=False, sources=["weight"]) as watcher:
+            for _ in range(2 if dist.get_rank() else 5):
+                one_step(model, optimizer, watcher)
+        return watcher.latest["model/norm_l2"], nn.utils.get_total_norm(model.parameters()).item()
+
+    return with_warnings(run)
+
+
+@pytest.mark.xdist_group("ranks")
+def test_a_rank_that_trains_for_longer_goes_on_with_statistics_of_its_own():
+    (found, expected), said = run_on_ranks(training_for_different_lengths, 2, timeout=60)[0]
+    assert found == pytest.approx(expected)
+    assert ["ends earlier" in message for message in said] == [True]
+
+
+def roll_calls_with_a_slow_rank():
+    ranks = agreement.Ranks(dist.get_rank(), 2)
+    agreement.compare_notes("", ranks, 60)
+    roll_call = agreement.RollCall(ranks, 0.05)
+    if ranks.rank == 1:
+        default_store().wait(["rank 0 has given up"])
+    first = roll_call.attend(0)
+    default_store().set("rank 0 has given up", "")
+    dist.barrier()
+    roll_call.seconds = 60
+    return first.name, roll_call.attend(1).name
+
+
+@pytest.mark.xdist_group("ranks")
+def test_a_rank_that_is_only_slow_costs_one_merge():
+    assert run_on_ranks(roll_calls_with_a_slow_rank, 2, timeout=60) == [("NOT_ALL", "ALL")] * 2
+
+
+def roll_call_after_other_queued_collectives():
+    ranks = agreement.Ranks(dist.get_rank(), 2)
+    agreement.compare_notes("", ranks, 60)
+    with mock.patch.object(agreement, "count_collectives", lambda only_queued: [7 + ranks.rank]):
+        return agreement.RollCall(ranks, 60).attend(0).name
+
+
+@pytest.mark.xdist_group("ranks")
+def test_ranks_that_meet_with_different_collectives_queued_never_merge():
+    assert run_on_ranks(roll_call_after_other_queued_collectives, 2, timeout=30) == ["APART"] * 2

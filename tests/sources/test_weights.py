@@ -149,6 +149,33 @@ class Lora(nn.Module):
         return self.base_layer(x) + 1.5 * self.lora_B["default"](self.lora_A["default"](x))
 
 
+@pytest.mark.parametrize("lr", [0.0, 0.1])
+def test_the_drift_of_a_lora_that_starts_elsewhere_than_zero_is_from_that_start(lr):
+    def merged():
+        product = lora.lora_B["default"].weight.double() @ lora.lora_A["default"].weight.double()
+        return 1.5 * product.detach()
+
+    def run(state=None):
+        optimizer = torch.optim.SGD([p for p in net.parameters() if p.requires_grad], lr)
+        options = {"every_n_train_steps": 1, "detail": "tensor", "checks": False, "history": False, "verbose": False}
+        with watch(net, optimizer, sources=["drift"], **options) as watcher:
+            if state:
+                watcher.load_state_dict(state)
+            loss_of(net, next(iter(loader()))).backward()
+            optimizer.step()
+            watcher.step()
+        return watcher
+
+    net = Net().requires_grad_(False)
+    lora = net.layers[1].mlp.up = Lora(net.layers[1].mlp.up)
+    nn.init.normal_(lora.lora_B["default"].weight)
+    first, key = merged(), "layer_1/mlp/mlp.up.base_layer/drift/norm_l2"
+    watcher = run()
+    assert watcher.latest[key] == pytest.approx((merged() - first).norm().item(), rel=1e-4, abs=0)
+    resumed, said = with_warnings(lambda: run(watcher.state_dict()))
+    assert (key in resumed.latest, ["was resumed" in message for message in said]) == (False, [True])
+
+
 def test_the_drift_of_lora_is_its_product_against_the_base_weight_and_survives_a_resume():
     net, state = Net().requires_grad_(False), None
     for layer in net.layers:

@@ -39,7 +39,7 @@ class Sink:
         raise NotImplementedError
 
     def follow(self, trail: Trail) -> None:
-        """Called before a flush and at the end, with the steps since the last sample. The next may repeat them."""
+        """Called from any thread, with steps since the last sample. A later call or sample may repeat them."""
 
     def add_scalars(self, step: int, values: Mapping[str, Any]) -> None:
         """Called with what the user has logged, on any step. The tensors among it may be on the device."""

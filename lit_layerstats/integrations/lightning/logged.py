@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lit_layerstats.engine.engine import Engine
-from lit_layerstats.integrations.lightning.trainer_access import ends_step, logged_values
+from lit_layerstats.integrations.lightning.trainer_access import ends_step, logged_values, uncollected_values
 
 
 class LoggedValues:
@@ -27,8 +27,17 @@ class LoggedValues:
             if self._step is not None:
                 # A validation between two micro-batches sees the weights of the step before.
                 step = max(0, self._step - (after_validation and not ends_step(self._trainer)))
-                self._engine.add_scalars(step, {k: v for k, v in new.items() if k not in ("epoch", "step")})
+                self._add(step, new)
         self._step = self._step if next_step is None else next_step
+
+    def pass_on_early(self) -> None:
+        """A checkpoint is saved before the values of its batch or epoch are collected, and no resume logs them."""
+        self.pass_on()
+        if self._step is not None and self._trainer.training:
+            self._add(self._step, uncollected_values(self._trainer))
+
+    def _add(self, step: int, values: dict[str, Any]) -> None:
+        self._engine.add_scalars(step, {name: value for name, value in values.items() if name not in ("epoch", "step")})
 
     def pass_over(self) -> None:
         """Drop what is new, such as the values of single validation batches."""

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -23,6 +24,7 @@ from lit_layerstats.integrations.lightning.handback import Handback
 from lit_layerstats.integrations.lightning.logged import LoggedValues
 from lit_layerstats.integrations.lightning.publish import publish, trim_for_handback
 from lit_layerstats.integrations.recording import Records
+from lit_layerstats.storage.credentials import without_credentials
 
 _FLAGS = ("_was_copied", "_keeps_results", "_hides_its_batches", "_has_recorded_while_compiled")
 
@@ -97,15 +99,25 @@ class LayerStatsMonitor(Callback, HasResults, Records):
 
     def _read_results(self) -> Results:
         if self._was_copied and self._results.layout is None:
+            place = without_credentials(self._settings.dirpath or "<log_dir>/layerstats")
             warn(
                 "this LayerStatsMonitor has never run, but it was copied, as some libraries do with their callbacks. "
                 "The copy has the results: look in the fitted model's `trainer.callbacks`, or open the history with "
-                f"load_history or `lit-layerstats report`, in {self._settings.dirpath or '<log_dir>/layerstats'}"
+                f"load_history or `lit-layerstats report`, in {place}"
             )
         return self._results
 
     def __getstate__(self) -> dict[str, Any]:
-        """Built-in types alone, so that a safe load needs no class but this one."""
+        """Built-in types alone, so that a safe load needs no class but this one.
+
+        Libraries put pickles of their callbacks into checkpoints, so only a spawned rank gets a URL's credentials.
+        """
+        state = self._whole_state()
+        if self._settings.dirpath is not None and get_spawning_popen() is None:
+            state["arguments"]["dirpath"] = without_credentials(self._settings.dirpath)
+        return state
+
+    def _whole_state(self) -> dict[str, Any]:
         state = self._state_without("_engine", "_logged", "_settings", "_own_results", *_FLAGS)
         results = {} if self._results == Results() else {"results": self._results.to_text()}
         arguments = {name: list(v) if isinstance(v, tuple) else v for name, v in self._settings.arguments().items()}
@@ -123,7 +135,7 @@ class LayerStatsMonitor(Callback, HasResults, Records):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LayerStatsMonitor":
         self._was_copied, memo[id(self)] = True, (twin := type(self).__new__(type(self)))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.__setstate__(copy.deepcopy(self._whole_state(), memo))
         return twin
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
@@ -188,8 +200,6 @@ class LayerStatsMonitor(Callback, HasResults, Records):
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._engine:
             self._engine.before_backward(loss)
-            if not pl_module.automatic_optimization:
-                self._engine.add_loss(loss, is_scaled=True)
 
     @outside_the_compiler
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -263,7 +273,8 @@ class LayerStatsMonitor(Callback, HasResults, Records):
 
     def state_dict(self) -> dict[str, Any]:
         if self._engine:
-            self._logged.pass_on()
+            with self._engine.guard("keeping what was logged"):
+                self._logged.pass_on_early()
             self._engine.flush()
         return self._results.to_state()
 

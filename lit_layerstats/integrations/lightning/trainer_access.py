@@ -112,6 +112,19 @@ def logged_values(trainer: Trainer) -> Mapping[str, Any]:
     return trainer._logger_connector._logged_metrics
 
 
+def uncollected_values(trainer: Trainer) -> dict[str, Any]:
+    """Those of the present batch or epoch that Lightning has computed, and will collect only after its last hook."""
+    results = trainer.fit_loop.epoch_loop._results
+    on_step = trainer._logger_connector._first_loop_iter is not None
+    found = {}
+    for _, item in results.valid_items():
+        is_wanted = item.meta.logger and (item.meta.on_step if on_step else item.meta.on_epoch)
+        value = item._forward_cache if on_step else item._computed
+        if is_wanted and isinstance(value, torch.Tensor):
+            found[results._forked_name(item, on_step)[1]] = value.detach().clone()
+    return found
+
+
 def holds_own_data(trainer: Trainer) -> bool:
     """False on a tensor-parallel rank that repeats the batch of its group's first rank."""
     return trainer.global_rank % tensor_parallel_size(trainer) == 0
@@ -123,9 +136,24 @@ def bare_optimizer(optimizer: Any) -> Optimizer:
     return bare
 
 
+def _has_later_step_hooks(trainer: Trainer) -> bool:
+    """Whether the user has an `on_before_optimizer_step`, and the clipping after it is of a kind that can be seen."""
+    module = trainer.lightning_module
+    if is_a(trainer.strategy, "DeepSpeedStrategy") or _is_users_hook(module, "configure_gradient_clipping"):
+        return False
+    holders = (module, *trainer.callbacks)  # type: ignore[attr-defined]
+    return any(_is_users_hook(holder, "on_before_optimizer_step") for holder in holders)
+
+
+def _is_users_hook(holder: object, name: str) -> bool:
+    package = str(getattr(getattr(holder, name), "__module__", "")).partition(".")[0]
+    return package not in ("lightning", "pytorch_lightning", "lit_layerstats")
+
+
 class TrainerLoop(Loop):
     name = "LayerStatsMonitor"
     sends_events = True
+    is_in_lockstep = True
     words: ClassVar = {
         "clip": "Trainer(gradient_clip_val=1.0)",
         "mixed": "Trainer(precision='bf16-mixed')",
@@ -139,6 +167,7 @@ class TrainerLoop(Loop):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self.is_speaker = trainer, trainer.is_global_zero
         self.announces_every_step = trainer.lightning_module.automatic_optimization
+        self.announces_early = _has_later_step_hooks(trainer)
 
     def model(self) -> nn.Module:
         """FSDP1 may wrap the LightningModule itself, and then only the wrapper knows how it is sharded."""
