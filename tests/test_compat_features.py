@@ -17,11 +17,20 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.flop_counter import FlopCounterMode
 
 import lit_layerstats
-from lit_layerstats._compat import autograd, graphs, listening, modules, reparametrizations, stand_ins, tensors
+from lit_layerstats._compat import (
+    autograd,
+    graphs,
+    listening,
+    modules,
+    optimizing,
+    reparametrizations,
+    stand_ins,
+    tensors,
+)
 from lit_layerstats._compat.features import Feature
 from tests.models import ALL_SOURCES, Task, adamw, attachments, loader, logged, loss_of, monitor, with_warnings
 
-FILES = (autograd, graphs, listening, modules, reparametrizations, stand_ins, tensors)
+FILES = (autograd, graphs, listening, modules, optimizing, reparametrizations, stand_ins, tensors)
 FEATURES = {name: value for file in FILES for name, value in vars(file).items() if isinstance(value, Feature)}
 OPTIONS = {"sources": ALL_SOURCES, "detail": "layer", "history": False, "verbose": False}
 
@@ -135,12 +144,13 @@ def versions_stand_still(patch):
 ACTIVATIONS = {"act", "act_grad"}
 # Each change, with the sources that it costs under `watch` and under Lightning.
 CHANGES = {
-    "backward": (backward_bypasses_its_runner, {"grad", "act_grad"}, set()),
+    "backward": (backward_bypasses_its_runner, {"act_grad"}, set()),
     "module call": (modules_ignore_their_slot, ACTIVATIONS, ACTIVATIONS),
     "compiler": (the_compiler_bypasses_its_switch, ACTIVATIONS, ACTIVATIONS),
     "step hooks": (steps_read_other_hooks, set(), set()),
+    "clipping": (removed(torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype"), set(), set()),
     "versions": (versions_stand_still, set(), set()),
-    "graph task": (removed(torch._C, "_current_graph_task_id"), {"grad", *ACTIVATIONS}, ACTIVATIONS),
+    "graph task": (removed(torch._C, "_current_graph_task_id"), ACTIVATIONS, ACTIVATIONS),
     "function modes": (removed(torch._C, "_get_function_stack_at"), set(), set()),
     "dispatch modes": (removed(torch.utils._python_dispatch, "_disable_current_modes"), ACTIVATIONS, ACTIVATIONS),
     "transforms": (removed(torch._C._functorch, "is_functorch_wrapped_tensor"), set(), set()),

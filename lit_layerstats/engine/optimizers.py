@@ -81,7 +81,8 @@ class Optimizers:
         return self._has_moved or bool(self.announced)
 
     def start_run(self) -> None:
-        self._activity = {id(optimizer): activity(optimizer) for optimizer in self.known()}
+        if not self._loop.announces_every_step:
+            self._activity = {id(optimizer): activity(optimizer) for optimizer in self.known()}
 
     def end_step(self, step: int, seen: SeenStep | None, parameter_ids: Collection[int]) -> None:
         """`seen` is None for a step that wasn't watched."""

@@ -104,7 +104,7 @@ class LayerStatsCallback(transformers.TrainerCallback, HasResults, Records):  # 
         return vars(self) | {"_engine": None, "_at_exit": None, "_settings": settings, "_reporters": []}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LayerStatsCallback":
-        twin = type(self).__new__(type(self))
+        twin: LayerStatsCallback = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(self.__getstate__(), memo), _settings=self._settings)
         return twin
 

@@ -102,11 +102,11 @@ def late_for_the_first_gather():
     """Rank 0 comes just as rank 1 has given up on `spectrum`, and waits for it at the gather of `drift`."""
     store, compare_notes = default_store(), agreement.compare_notes
 
+    patience = iter([60, 0.1] if dist.get_rank() == 0 else [0.1, 60])
+
     def impatient(note, ranks, seconds):
-        if dist.get_rank() == 1 and store.check(["gave up"]):
-            return compare_notes(note, ranks, seconds)
         try:
-            return compare_notes(note, ranks, 0.5)
+            return compare_notes(note, ranks, next(patience))
         finally:
             store.set("gave up", "")
 

@@ -181,7 +181,7 @@ def test_a_rank_that_is_only_slow_costs_one_merge():
 def roll_call_after_other_queued_collectives():
     ranks = agreement.Ranks(dist.get_rank(), 2)
     agreement.compare_notes("", ranks, 60)
-    with mock.patch.object(agreement, "count_collectives", lambda only_queued: [7 + ranks.rank]):
+    with mock.patch.object(agreement, "count_collectives", return_value=[7 + ranks.rank]):
         return agreement.RollCall(ranks, 60).attend(0).name
 
 
