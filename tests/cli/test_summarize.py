@@ -8,6 +8,7 @@ import scipy.stats
 from lit_layerstats import LayerStatsWarning
 from lit_layerstats.report.cells import find_cells
 from lit_layerstats.report.intervals import estimate
+from lit_layerstats.report.naming import gather
 from lit_layerstats.report.sweep import summarize_sweep
 
 
@@ -77,6 +78,13 @@ def test_two_sweeps_with_one_task_name_stay_apart_each_with_its_own_baseline():
     assert list(groups) == ["a/t", "a/t-scratch", "b/t", "b/t-scratch"]
     found = [(groups[task].scores["loss"].mean, groups[task].gains["loss"].mean) for task in ("a/t", "b/t")]
     assert found == [(1.5, -2), (5.5, -10)]
+
+
+def test_a_report_of_two_sweeps_with_one_task_name_has_two_curves():
+    for sweep, loss in (("a", 1), ("b", 5)):
+        write("t", 1, 0, loss=loss)
+        Path("outputs").rename(sweep)
+    assert [(cell.task, cell.score("loss")) for cell in gather(["a", "b"])[1]] == [("a/t", 1), ("b/t", 5)]
 
 
 def test_checkpoints_that_were_moved_hide_no_results():

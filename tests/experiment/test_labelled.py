@@ -141,7 +141,7 @@ def read(data, name="data", **given):
 
 @pytest.mark.parametrize("count", [1, 2, 3, 5])
 def test_without_a_header_the_rows_of_rare_classes_at_the_top_are_examples(count):
-    rare = [("some text", "odd"), ("why not", "question"), ("a", "b"), ("c", "text"), ("e", "f")][:count]
+    rare = [("why is it so", "question"), ("some text", "odd"), ("a", "b"), ("c", "text"), ("e", "f")][:count]
     rows = rare + [(f"cat {n}", "ab"[n % 2] * 2) for n in range(12)]
     assert read(table(rows, None)) == rows
 

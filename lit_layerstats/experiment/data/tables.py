@@ -111,7 +111,8 @@ def _header_line(rows: Rows, wanted: Wanted) -> int:
     for line, first in islice(rows.items(), 1):
         # A label may be a word such as "question", but it comes again, and a column's name doesn't.
         below = {field for row in rows.values() if row != first for field in enumerate(row) if field[1]}
-        if max(fits[line]) >= 2 and below.isdisjoint(enumerate(first)):
+        are_short = all(len(name.split()) <= 3 for name in first)
+        if max(fits[line]) >= 2 and are_short and below.isdisjoint(enumerate(first)):
             return line
     return 0
 
