@@ -133,9 +133,8 @@ def count_collectives(*, only_queued: bool) -> list[int]:
     """How many collectives this rank has begun, in each group of all ranks. Those of gloo block, and aren't queued."""
     if not COLLECTIVE_COUNTS.works():
         return []
-    groups: list[Any] = [
-        group for group in dist.distributed_c10d._world.pg_map if group.size() == dist.get_world_size()
-    ]
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    groups = [group for group in groups if group.size() == dist.get_world_size()]
     backends = ("nccl", "xccl") if only_queued else ("nccl", "xccl", "gloo")
     counted = [group for group in groups if any(name in dist.get_backend(group) for name in backends)]
     return [group._get_sequence_number_for_group() for group in counted]

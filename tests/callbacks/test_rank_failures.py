@@ -105,13 +105,13 @@ def late_for_the_first_gather():
     patience = iter([60, 0.1] if dist.get_rank() == 0 else [0.1, 60])
 
     def impatient(note, ranks, seconds):
+        if ranks.rank == 0:
+            store.wait(["gave up"])
         try:
             return compare_notes(note, ranks, next(patience))
         finally:
             store.set("gave up", "")
 
-    if dist.get_rank() == 0:
-        store.wait(["gave up"])
     with mock.patch.object(agreement, "compare_notes", impatient):
         yield
 
