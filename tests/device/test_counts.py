@@ -17,7 +17,7 @@ from tests.models import Task, loader, monitor, trainer
 UNSAMPLED, LOGGED = 13, 14
 OPTIONS = QUIET | {"every_n_train_steps": 15}
 OPS = {
-    "cuda": {"unsampled": 1, "recorded": 1447, "logged": 1755, "with histograms": 2045},
+    "cuda": {"unsampled": 1, "recorded": 1445, "logged": 1753, "with histograms": 2043},
     "mps": {"unsampled": 1, "recorded": 770, "logged": 1036, "with histograms": 1262},
 }
 KINDS = {

@@ -5,10 +5,11 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lit_layerstats import watch
 from lit_layerstats.engine import engine
-from tests.models import Block, Net, with_warnings
+from tests.models import Block, Net, Task, logged, with_warnings
 from tests.oracle import assert_matches, reference
 from tests.sources.running import QUIET, one_step
 
@@ -25,12 +26,12 @@ def test_a_snapshot_has_the_order_in_which_the_layers_ran(monkeypatch):
 
 
 class Encoder(nn.Module):
-    """Its first layer is frozen."""
+    """Its first layer is frozen. With one head it has no fast path, in which attention would be hidden."""
 
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True) for _ in range(3))
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(8, 1, 16, dropout=0, batch_first=True) for _ in range(3))
         self.layers[0].requires_grad_(False)
         self.head = nn.Linear(8, 5)
 
@@ -72,12 +73,30 @@ def validation_in_any_mode(model):
     return [model(ODD).mean().item() for _ in range(20)]
 
 
+def attack_with_grad(model):
+    x = ODD.clone().requires_grad_()
+    torch.autograd.grad(model(x).sum(), x)
+
+
+def attack_on_the_input_alone(model):
+    x = ODD.clone().requires_grad_()
+    model(x).sum().backward(inputs=[x])
+
+
+def attack_with_zero_grad(model):
+    model(ODD.clone().requires_grad_()).sum().backward()
+    model.zero_grad()
+
+
 @pytest.mark.parametrize("is_training", [True, False])
 @pytest.mark.parametrize(
     ("extra", "places"),
     [
         (validation, (0, 1, 2)),
         (validation_in_any_mode, (1,)),
+        (attack_with_grad, (0, 1, 2)),
+        (attack_on_the_input_alone, (0, 1)),
+        (attack_with_zero_grad, (0,)),
     ],
 )
 def test_a_pass_that_adds_nothing_to_the_steps_gradient_is_left_out(extra, places, is_training):
@@ -151,3 +170,16 @@ def test_a_module_may_call_itself_as_often_as_without_us_and_every_call_counts()
     with pytest.raises(RecursionError):
         one_step(model, lambda: model.layers[0](torch.ones(2, 4), -1))
     assert sys.getrecursionlimit() == limit
+
+
+@pytest.mark.parametrize("extra", [validation, attack_with_grad, attack_with_zero_grad])
+def test_such_a_pass_inside_a_training_step_is_left_out(extra):
+    class Attacked(Task):
+        def training_step(self, batch):
+            extra(self.net)
+            return self.train().net(batch).square().mean()
+
+    task = Attacked()
+    task.net = Encoder()
+    values = logged(task, DataLoader(BATCHES, batch_size=None), max_steps=2)
+    assert [step["layer_1/act/size"] for step in values.values()] == [BATCHES[0].numel()] * 2
