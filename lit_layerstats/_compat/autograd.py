@@ -38,22 +38,29 @@ def unobserved(function: Callable[..., object], *arguments: Any) -> None:
     UNOBSERVED_WORK.require()
     if is_any_mode_on():
         with unheard():
-            _unobserved(function, arguments)
+            without_gradients(_without_dispatch_modes, function, arguments)
     else:
-        _unobserved(function, arguments)
+        without_gradients(_without_dispatch_modes, function, arguments)
 
 
-def _unobserved(function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+def without_gradients(function: Callable[..., object], *arguments: Any) -> None:
+    """Call `function` as under `no_grad`, which Ctrl-C leaves on if it comes just as that is being entered or left."""
     has_gradients = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(False)
     try:
-        if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
-            with torch.utils._python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
-                function(*arguments)
-        else:
+        torch.set_grad_enabled(False)
+        function(*arguments)
+        torch.set_grad_enabled(has_gradients)
+    except BaseException:
+        torch.set_grad_enabled(has_gradients)
+        raise
+
+
+def _without_dispatch_modes(function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        with torch.utils._python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
             function(*arguments)
-    finally:
-        torch._C._set_grad_enabled(has_gradients)
+    else:
+        function(*arguments)
 
 
 def transforms_off() -> AbstractContextManager[object]:
@@ -174,9 +181,9 @@ def _test_unobserved_work() -> bool:
     seen: list[object] = []
     results: list[Tensor] = []
     tensor = ones(1, requires_grad=True)
-    _unobserved(lambda: results.append(-tensor), ())
+    without_gradients(_without_dispatch_modes, lambda: results.append(-tensor), ())
     with Counting():  # type: ignore[no-untyped-call]
-        _unobserved(lambda: results.append(-tensor), ())
+        without_gradients(_without_dispatch_modes, lambda: results.append(-tensor), ())
     return not seen and [result.requires_grad for result in results] == [False, False] and torch.is_grad_enabled()
 
 

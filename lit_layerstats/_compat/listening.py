@@ -5,8 +5,9 @@ changes their bits, and compiled code is compiled again. So the mode comes off i
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -41,17 +42,8 @@ class Listener(TorchFunctionMode):
             handler(function, args, kwargs, result)
         return result
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        if self in (stack := _stack()):
-            yield
-            return
-        _replace_stack([*stack, self])
-        try:
-            yield
-        finally:
-            self._place = None
-            _replace_stack([mode for mode in _stack() if mode is not self])
+    def listening(self) -> AbstractContextManager[None]:
+        return nullcontext() if self in _stack() else _Listening(self)
 
     def take_off(self) -> None:
         if self in (stack := _stack()):
@@ -79,15 +71,39 @@ def _dropped_arguments(code: CodeType, positional: int) -> dict[str, Any]:
     return {name: given[name] for name in code.co_varnames[positional : code.co_argcount + code.co_kwonlyargcount]}
 
 
-@contextmanager
-def unheard() -> Iterator[None]:
+# These two are no generators, whose clean-up an interrupt would put off until they are collected.
+class _Listening:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def __enter__(self) -> None:
+        _replace_stack([*_stack(), self._listener])
+
+    def __exit__(self, *error: object) -> None:
+        self._listener._place = None
+        _replace_stack([mode for mode in _stack() if mode is not self._listener])
+
+
+class _Unheard:
+    def __init__(self, stack: list[Any]) -> None:
+        self._stack = stack
+
+    def __enter__(self) -> None:
+        _replace_stack([mode for mode in self._stack if not isinstance(mode, Listener)])
+
+    def __exit__(self, *error: object) -> None:
+        _replace_stack(self._stack)
+
+
+def unheard() -> AbstractContextManager[None]:
     """Take every listener off for a while."""
     stack = _stack()
-    _replace_stack([mode for mode in stack if not isinstance(mode, Listener)])
-    try:
-        yield
-    finally:
-        _replace_stack(stack)
+    return _Unheard(stack) if any(isinstance(mode, Listener) for mode in stack) else nullcontext()
+
+
+def modes_restorer() -> Callable[[], None]:
+    """A function that makes the stack of modes what it is now, for an interrupt in the middle of a change."""
+    return partial(_replace_stack, _stack())
 
 
 def may_take_fast_path(module: nn.Module) -> bool:

@@ -55,7 +55,13 @@ class StandIn:
             setattr(self.owner, self.name, value)
 
     def put_on(self) -> None:
-        self.inner = vars(self.owner).get(self.name)
+        """This and `take_off` may be called twice, as they are after an interrupt."""
+        outer = link = vars(self.owner).get(self.name)
+        while isinstance(link, StandIn):
+            if link is self:
+                return
+            link = link.inner
+        self.inner = outer
         self._write(self)
 
     def take_off(self) -> None:
@@ -171,10 +177,12 @@ class _ScriptExemption:
     """Has TorchScript pass over the attribute that holds a tap, which it would try to compile."""
 
     def put_on(self) -> None:
-        torch.jit._recursive.ignored_attributes.append(_MODULE_SLOT)
+        if _MODULE_SLOT not in (ignored := torch.jit._recursive.ignored_attributes):
+            ignored.append(_MODULE_SLOT)
 
     def take_off(self) -> None:
-        torch.jit._recursive.ignored_attributes.remove(_MODULE_SLOT)
+        if _MODULE_SLOT in (ignored := torch.jit._recursive.ignored_attributes):
+            ignored.remove(_MODULE_SLOT)
 
 
 class Attachments:
@@ -238,13 +246,13 @@ class Attachments:
         shared = None if self in _OPEN else _shared_attachments()
         with _LOCK:
             if shared is not None and self not in _OPEN:
-                if not _OPEN:
-                    _SHARED[:] = shared
-                    for each in shared:
-                        each.put_on()
+                _SHARED[:] = _SHARED or shared
+                for each in _SHARED:
+                    each.put_on()
                 _OPEN.append(self)
-            attachment.put_on()
+            # It is noted first, so that `close` finds it wherever an interrupt comes.
             (self._lasting if is_lasting else self._hidden).append(attachment)
+            attachment.put_on()
 
     def lift(self, is_lifted: bool) -> None:
         if is_lifted != self._is_lifted and self.is_training_thread():
@@ -254,6 +262,7 @@ class Attachments:
                     attachment.take_off() if is_lifted else attachment.put_on()
 
     def close(self) -> None:
+        """If it is interrupted, another call finishes the work."""
         with _LOCK:
             for attachment in reversed([*self._hidden, *self._lasting]):
                 attachment.take_off()
@@ -261,8 +270,9 @@ class Attachments:
             self._room.give_back()
             if self in _OPEN:
                 _OPEN.remove(self)
-                while _SHARED and not _OPEN:
-                    _SHARED.pop().take_off()
+            while _SHARED and not _OPEN:
+                _SHARED[-1].take_off()
+                _SHARED.pop()
 
 
 def is_in_graph_task() -> bool:
@@ -334,7 +344,7 @@ def _skip_our_frames() -> bool:
 
 SKIPPED_FRAMES = Feature(
     changed="how its compiler is told to skip a function",
-    lost="activations aren't read, nor are gradients outside Lightning and transformers",
+    lost="activations aren't read, and on several ranks `grad` needs watcher.read_gradients()",
     self_test=_skip_our_frames,
 )
 
@@ -415,7 +425,7 @@ def _test_graph_tasks() -> bool:
 
 GRAPH_TASKS = Feature(
     changed="how it marks a backward pass",
-    lost="activations aren't read, nor are gradients outside Lightning and transformers",
+    lost="activations aren't read, and on several ranks `grad` needs watcher.read_gradients()",
     self_test=_test_graph_tasks,
 )
 
@@ -433,7 +443,7 @@ def _test_backward_passes() -> bool:
 
 BACKWARD_PASSES = Feature(
     changed="how it starts a backward pass",
-    lost="`grad` and `act_grad` are off outside Lightning and transformers. For `grad`, call watcher.read_gradients()",
+    lost="`act_grad` is off outside Lightning, and on several ranks `grad` needs watcher.read_gradients()",
     self_test=_test_backward_passes,
     needs=(GRAPH_TASKS, SKIPPED_FRAMES),
 )

@@ -10,10 +10,11 @@ import numpy as np
 from lit_layerstats.engine.exchange import Values
 from lit_layerstats.engine.planning import Crew
 from lit_layerstats.engine.trail import unpack
-from lit_layerstats.snapshot import Facts, Flags, Floats, Snapshot, SourceStats, reduce_by_scope, roll_up_many
+from lit_layerstats.snapshot import Facts, Flags, Floats, Snapshot, SourceStats, roll_up_many
+from lit_layerstats.snapshot.rollup import without_scopes_of
 from lit_layerstats.sources.base import Source
 from lit_layerstats.sources.channel import Channel, Merge
-from lit_layerstats.summary import Column
+from lit_layerstats.summary import WIDTH, Column, empty
 
 RolledUp = dict[Channel, SourceStats]
 
@@ -44,11 +45,11 @@ def roll_up_steps(steps: Sequence[tuple[Values, Crew]]) -> list[RolledUp]:
                 if channel.merge is not Merge.SUMMARIES or channel not in values:
                     continue
                 if (table := np.asarray(values[channel]))[:, Column.SIZE].any():
-                    alike[id(channel.scopes)].append((own, channel, table, _rows_of_wrong_size(source, channel, table)))
+                    alike[id(channel.scopes)].append((own, channel, table, _unusable_rows(source, channel, table)))
     for entries in alike.values():
         found = roll_up_many([table for _, _, table, _ in entries], entries[0][1].scopes)
         for (own, channel, _, wrong), stats in zip(entries, found, strict=True):
-            own[channel] = stats if wrong is None else _without_scopes_of(wrong, stats)
+            own[channel] = stats if wrong is None else without_scopes_of(wrong, stats)
     return rolled_up
 
 
@@ -56,6 +57,7 @@ def assemble(step: int, first_step: int, values: Values, rolled_up: RolledUp, cr
     stats: dict[str, SourceStats] = {}
     evidence: dict[str, SourceStats] = {}
     facts: dict[str, Any] = {}
+    inexact: set[str] = set()
     for source in usable_sources(values, crew):
         merged: dict[Channel, Any] = {}
         for channel in source.channels:
@@ -67,8 +69,10 @@ def assemble(step: int, first_step: int, values: Values, rolled_up: RolledUp, cr
         filled = {name: found for name, found in reading.stats.items() if found.values["size"].any()}
         (evidence if source.is_evidence else stats).update(filled)
         facts |= reading.facts
+        inexact.update(reading.inexact)
         if source.adds_to in stats and reading.additions:  # It comes after that source.
             stats[source.adds_to] = _with_additions(stats[source.adds_to], reading.additions)
+    evidence |= {name: stats.pop(name) for name in inexact & stats.keys()}
     totals, counts, maxima = (np.asarray(values.get(channel, ())) for channel in crew.trail)
     trail = unpack(step, totals, counts, maxima, crew.plan.ranks.world_size) if len(totals) else None
     known = Facts(crew.plan.layout, first_step, **facts) if "stepped" in facts else None
@@ -80,24 +84,20 @@ def _with_additions(stats: SourceStats, additions: Mapping[str, Mapping[str, flo
     return replace(stats, values={**stats.values, **added})
 
 
-def _rows_of_wrong_size(source: Source, channel: Channel, table: Floats) -> Flags | None:
-    """Those that hold more or less than their tensor, as under a kind of sharding that isn't known here."""
+def _unusable_rows(source: Source, channel: Channel, table: Floats) -> Flags | None:
+    """Those that are unknown, or hold more or less than their tensor. They are emptied."""
     layout, sizes = source.plan.layout, table[:, Column.SIZE]
-    if not channel.holds_parameters or (sizes == layout.sizes).all():
+    rows: Flags = np.isnan(sizes)
+    if channel.holds_parameters and (wrong := (sizes > 0) & (np.abs(sizes - layout.sizes) > 0)).any():
+        tensor = layout.tensors[row := int(wrong.argmax())]
+        source.plan.notices.warn(
+            f"partial {source.name}",
+            f"`{source.name}` leaves out {wrong.sum()} tensors, and their scopes: {tensor.path} should have "
+            f"{tensor.size:,} elements, and {sizes[row]:,.0f} were found. It was resized, or is sharded in an unknown "
+            "way",
+        )
+        rows |= wrong
+    if not rows.any():
         return None
-    wrong: Flags = (sizes > 0) & (np.abs(sizes - layout.sizes) > 0)
-    if not wrong.any():
-        return None
-    tensor = layout.tensors[row := int(wrong.argmax())]
-    source.plan.notices.warn(
-        f"partial {source.name}",
-        f"`{source.name}` leaves out {wrong.sum()} tensors, and the scopes that hold them: {tensor.path} should have "
-        f"{tensor.size:,} elements, and {sizes[row]:,.0f} were found. It was resized, or is sharded in an unknown way",
-    )
-    return wrong
-
-
-def _without_scopes_of(rows: Flags, stats: SourceStats) -> SourceStats:
-    is_whole = reduce_by_scope(np.add, rows.astype(float), stats.scopes) == 0
-    values = {name: np.where(is_whole, column, np.nan) for name, column in stats.values.items()}
-    return replace(stats, values=values | {"size": stats.values["size"] * is_whole})
+    table[rows] = empty(1, histograms=table.shape[1] > WIDTH).numpy()
+    return rows

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -34,7 +33,7 @@ class Lookout:
         self.recording, self._loop, self._optimizers = recording, loop, optimizers
         self._guard, self._notices = guard, notices
         self._passes, self._training = recording.step.passes, recording.step.training
-        self._attached = ExitStack()
+        self._stance: Any = None
         self._is_nested_backward = False
         self._has_seen_batch = False
         self._step_counts: dict[int, int] = {}
@@ -45,16 +44,19 @@ class Lookout:
     def tell(self, event: Callable[..., None], *arguments: Any) -> None:
         """Pass an event on to the recording. If that fails, none of the step's readings can be trusted."""
         if not self.has_failed and not is_being_recorded():
-            with self._guard("following a training step") as attempt:
-                event(*arguments)
+            try:
+                with self._guard("following a training step") as attempt:
+                    event(*arguments)
+            except BaseException:
+                self.has_failed = True
+                raise
             self.has_failed |= attempt.failed
 
     def start_batch(self, batch: object, *, is_eager: bool, is_searching: bool) -> None:
         recording, passes, attachments = self.recording, self._passes, self._passes.attachments
-        self._attached.callback(passes.close)
         passes.is_over = recording.has_final_passes
         if is_eager:
-            self._attached.enter_context(torch.compiler.set_stance("force_eager"))
+            self._stance = torch.compiler.set_stance("force_eager")  # It takes effect at once.
         recording.each(lambda source: source.start_batch())
         if self._loop.sends_events:
             recording.before_changes()
@@ -82,7 +84,11 @@ class Lookout:
                 passes.observe(source, source.see_batch, batch)
 
     def end_batch(self) -> None:
-        self._attached.close()
+        """If it is interrupted, another call finishes the work."""
+        if self._stance is not None:
+            self._stance.__exit__(None, None, None)
+            self._stance = None
+        self._passes.close()
 
     def warn_if_stepped(self) -> None:
         """At the end of a run none of whose steps was ended."""

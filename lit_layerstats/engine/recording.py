@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_layerstats._compat.autograd import without_gradients
 from lit_layerstats._compat.optimizing import CLIPPING
 from lit_layerstats._compat.stand_ins import OPTIMIZER_STEPS
 from lit_layerstats._guard import Guard
@@ -67,12 +68,14 @@ class Recording:
 
     def each(self, event: Callable[[Source], None]) -> None:
         """A source that fails is marked, and left out of the rest of the step."""
-        with torch.no_grad():
-            for source in self.sources:
-                if not source.failed:
-                    with self._guard(f"reading `{source.name}`") as attempt:
-                        event(source)
-                    source.failed |= attempt.failed
+        without_gradients(self._each, event)
+
+    def _each(self, event: Callable[[Source], None]) -> None:
+        for source in self.sources:
+            if not source.failed:
+                with self._guard(f"reading `{source.name}`") as attempt:
+                    event(source)
+                source.failed |= attempt.failed
 
     def _trainable(self, rows: Iterable[int]) -> list[int]:
         """Those of `rows`, which ascend, that are trainable and have yet to be stepped."""
@@ -103,11 +106,15 @@ class Recording:
             self.began_midway = has_gradients(self._parameters)
         if self._accumulation.was_discarded(self._parameters, self._unseen_optimizers()):
             self.began_midway = False
-            del self.losses[self._kept_losses :]
-            self.step.passes.ledger.discard()
+            self._discard_passes()
         followed = [*self._unannounced, *self._settled] if self._loop.sends_events else range(len(self._parameters))
         self._stamps = {row: stamp(self._parameters[row].grad) for row in self._trainable(sorted(set(followed)))}
         self.each(lambda source: source.before_backward(loss))
+
+    def _discard_passes(self) -> None:
+        """No optimizer will use the gradients since the last step of one."""
+        del self.losses[self._kept_losses :]
+        self.step.passes.ledger.discard()
 
     def _unseen_optimizers(self) -> list[Any]:
         return [optimizer for optimizer in self._training.optimizers if not self._optimizers.is_announced(optimizer)]
@@ -270,6 +277,8 @@ class Recording:
     def finish(self) -> dict[Channel, Buffer]:
         """What the sources have read. The channels of a source that failed are left out."""
         self._settle_rows()
+        if self._announced and len(self._announced) == len(self._training.optimizers) and not self.unowned():
+            self._discard_passes()
         self.each(lambda source: source.end_step())
         # Only after all sources have queued their work, so that the results from mps come in one copy.
         self.each(_resolve_channels)

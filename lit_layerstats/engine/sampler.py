@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lit_layerstats._compat.autograd import without_gradients
 from lit_layerstats._compat.optimizing import new_optimizers_stand_in
 from lit_layerstats._guard import Guard
 from lit_layerstats._warnings import Notices
@@ -113,7 +115,7 @@ class Sampler:
         """`kept` is where sources put what a checkpoint must hold."""
         self._first_step = step
         self._trail = trail.TrailKeeper(step)
-        with self._guard("preparing the run"), torch.no_grad():
+        with self._guard("preparing the run"):
             self._optimizers.start_run()
             if not self._loop.sends_events:
                 self._new_optimizers.take_off()
@@ -121,7 +123,7 @@ class Sampler:
             self.planner.refresh()
             training = self._loop.training(self.planner.view, self.planner.crew.plan.ranks)
             for source in self.planner.crew.sources:
-                source.start_run(training, kept, is_resumed=step > self._loop.first_step)
+                without_gradients(partial(source.start_run, training, kept, is_resumed=step > self._loop.first_step))
 
     def _start_step(self, step: int) -> None:
         self.abandon_step()
@@ -243,8 +245,8 @@ class Sampler:
         for index, source in enumerate(crew.sources):
             if type(source).read_on_all_ranks is Source.read_on_all_ranks:
                 continue
-            with self._guard(f"reading `{source.name}`") as attempt, torch.no_grad():
-                source.read_on_all_ranks(training)
+            with self._guard(f"reading `{source.name}`") as attempt:
+                without_gradients(source.read_on_all_ranks, training)
             values[crew.failures][index] = attempt.failed
             for channel in source.channels:
                 value, channel.value = channel.resolved(), None
@@ -297,13 +299,13 @@ class Sampler:
 
     def _drop_partial_passes(self, recording: Recording, step: int) -> None:
         """The gradients were already there when the recording began, so it has missed some of their micro-batches."""
-        partial = [source for source in recording.sources if source.follows_data and not source.is_evidence]
-        for source in partial:
+        affected = [source for source in recording.sources if source.follows_data and not source.is_evidence]
+        for source in affected:
             source.failed = True
-        if partial and self._schedule.may_log(step):
+        if affected and self._schedule.may_log(step):
             self._notices.warn(
                 "began midway",
-                f"step {step} has no `{partial[0].name}` keys, since its first micro-batches ran before anything "
+                f"step {step} has no `{affected[0].name}` keys, since its first micro-batches ran before anything "
                 "showed that they belonged to it. Make each optimizer step one step of the loop: call watcher.step() "
                 "only after the last micro-batch, or use accumulate_grad_batches",
                 explains=("failed elsewhere",),
@@ -320,10 +322,10 @@ class Sampler:
 
     def abandon_step(self) -> None:
         """Take everything off the model, and let go of all that the step has read."""
-        lookout, self.lookout = self.lookout, None
-        if lookout is not None:
+        if (lookout := self.lookout) is not None:
             lookout.has_failed = True
             lookout.end_batch()
+            self.lookout = None  # Only now, so that after an interrupt the next call finishes the work.
             for source in lookout.recording.sources:
                 if not (self._carried and source.follows_data):
                     source.clear()

@@ -25,7 +25,20 @@ def working_type(tensor: Tensor) -> torch.dtype:
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Autocast would round our products, and would keep the casts of weights that we made without gradients."""
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+    return _WithoutAutocast(device.type) if is_on else nullcontext()
+
+
+class _WithoutAutocast:
+    """Unlike `torch.autocast` it counts no depth, so after an interrupt the user's own block sets everything right."""
+
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
+
+    def __enter__(self) -> None:
+        torch.set_autocast_enabled(self._device_type, False)
+
+    def __exit__(self, *error: object) -> None:
+        torch.set_autocast_enabled(self._device_type, True)
 
 
 def spans(length: int, step: int) -> list[slice]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lit_layerstats.layout.types import Scope
 from lit_layerstats.snapshot.caching import by_identity
-from lit_layerstats.snapshot.types import Floats, SourceStats
+from lit_layerstats.snapshot.types import Flags, Floats, SourceStats
 from lit_layerstats.summary import WIDTH, HostGroups, statistics_of_columns
 from lit_layerstats.summary.buckets import BucketCounts
 
@@ -57,6 +57,16 @@ def with_ratio(stats: SourceStats, weights_before: SourceStats) -> SourceStats:
 def _members(scopes: tuple[Scope, ...]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     lengths = np.array([len(scope.members) for scope in scopes], np.intp)
     return np.array([row for scope in scopes for row in scope.members], np.intp), lengths.cumsum() - lengths
+
+
+def without_scopes_of(rows: Flags, stats: SourceStats) -> SourceStats:
+    """The scopes that hold one of these tensors are empty, since a total of the others would pass for the whole."""
+    return only_scopes(reduce_by_scope(np.add, rows.astype(float), stats.scopes) == 0, stats) if rows.any() else stats
+
+
+def only_scopes(is_kept: Flags, stats: SourceStats) -> SourceStats:
+    values = {name: np.where(is_kept, column, np.nan) for name, column in stats.values.items()}
+    return replace(stats, values=values | {"size": stats.values["size"] * is_kept})
 
 
 def reduce_by_scope(how: np.ufunc, numbers: Floats, scopes: tuple[Scope, ...]) -> Floats:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_layerstats._compat.autograd import hookable, is_being_recorded
-from lit_layerstats._compat.stand_ins import outside_the_compiler
+from lit_layerstats._compat.stand_ins import BACKWARD_PASSES, outside_the_compiler
 from lit_layerstats.layout import Scope
 from lit_layerstats.snapshot import Snapshot
 from lit_layerstats.sources.base import Merged, Plan, Reading, Source
@@ -232,7 +232,7 @@ class ActGrad(_OutputSource):
     def explain(self, snapshot: Snapshot) -> None:
         if self.name in snapshot.sources or "act" not in snapshot.sources:
             super().explain(snapshot)
-        elif snapshot.facts is not None and snapshot.facts.stepped.any():
+        elif snapshot.facts is not None and snapshot.facts.stepped.any() and BACKWARD_PASSES.works():
             self.plan.notices.warn(
                 "no act_grad",
                 f"no layer's output got a gradient at step {snapshot.step}, so it has no `act_grad` keys. It needs "

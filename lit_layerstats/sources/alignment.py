@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,17 @@ from lit_layerstats.summary.table import move
 _ENCODER, _DECODER = (re.compile(rf"(?<![a-z]){short}(?![a-z])|{short}oder", re.IGNORECASE) for short in ("enc", "dec"))
 _VISION = re.compile(r"vision|visual|image|img", re.IGNORECASE)
 _DEEPEST = 3
+ABSENT_ACTIVATIONS = ("unseen layers", "unseen modules", "no act_grad", "no attn", "no routing", "no logits")
+"""The topics of the warnings that come when nothing is read inside the model."""
+HIDDEN_BATCH = object()
+"""Stands for a batch that has a padding mask, in a loop that doesn't show it."""
+
+
+class Doubt(NamedTuple):
+    topic: str
+    message: str
+    is_lost: bool
+    """Whether the batch has padding that is known of and can't be placed, unless a module is given its mask."""
 
 
 @dataclass
@@ -32,14 +43,16 @@ class MaskFinder:
     stacks: Collection[str]
     notices: Notices
     reader: MaskReader = field(default_factory=MaskReader)
+    has_lost_a_mask: bool = False
 
     def __call__(self, batch: object) -> "BatchMasks":
         return BatchMasks(batch, self)
 
     def warn(self, masks: "BatchMasks") -> None:
         """Once the batch has run, since its modules may be given masks that it doesn't hold."""
-        if masks.doubt is not None and not masks.has_used_a_call:
-            self.notices.warn(*masks.doubt)
+        if (doubt := masks.doubt) is not None and not masks.has_used_a_call:
+            self.has_lost_a_mask |= doubt.is_lost
+            self.notices.warn(doubt.topic, doubt.message, explains=ABSENT_ACTIVATIONS if doubt.is_lost else ())
         if masks.misfits:
             self.notices.warn(
                 "mask shape",
@@ -62,8 +75,7 @@ class BatchMasks:
         self._has_encoder = len(stacks) > 1 and any(
             _ENCODER.search(stack) and not (_DECODER.search(stack) or _VISION.search(stack)) for stack in stacks
         )
-        self.doubt: tuple[str, str] | None = None
-        """The topic and the words of a warning about the batch."""
+        self.doubt: Doubt | None = None
         self.has_used_a_call = False
         self._of_torch: dict[str, Mask | None] = {}
         self._of_calls: dict[str, dict[str, Mask]] = {stack: {} for stack in (*stacks, "")}
@@ -74,15 +86,17 @@ class BatchMasks:
 
     def _read_batch(self, batch: object, key: Key | None) -> dict[str, Mask | None]:
         main = known_mask(find_padding_mask(batch)) if key is None else self._under_key(batch, key)
-        if key is None and len(names := list_padding_masks(batch)) > 1:
-            used = "none is used" if main is None else "the plain attention_mask is used for every pass"
-            self.doubt = (
-                "masks",
-                f"the batch has several padding masks ({', '.join(names)}) and {used}, so activations may include "
-                "padding: name the one that fits with mask_key",
+        if batch is HIDDEN_BATCH:
+            message = (
+                "with dataloader_iter no batch's mask is known, so activations are left out: pass the mask to the "
+                "model as attention_mask"
             )
-        if key is not None and main is None:
-            self.doubt = "mask_key", f"a batch has no mask under mask_key={key!r}, so activations include its padding"
+            self.doubt = Doubt("iter", message, is_lost=True)
+        elif key is None and len(names := list_padding_masks(batch)) > 1:
+            self.doubt = _of_several_masks(names, is_lost=main is None)
+        elif key is not None and main is None:
+            message = f"a batch has no mask under mask_key={key!r}, so all its positions count"
+            self.doubt = Doubt("mask_key", message, is_lost=False)
         fields, found = _named_fields(batch), dict[str, Mask | None]()
         for stack in (*self._stacks, ""):
             if self._has_encoder and _DECODER.search(stack):
@@ -95,11 +109,7 @@ class BatchMasks:
             else:
                 found[stack] = main or self._named(stack, fields, "")
         if not any(found.values()) and len(fields_with_masks := [name for name in fields if "pad" in str(name)]) > 1:
-            self.doubt = self.doubt or (
-                "masks",
-                f"the batch has several padding masks ({', '.join(fields_with_masks)}) and none is used, so "
-                "activations may include padding: name the one that fits with mask_key",
-            )
+            self.doubt = self.doubt or _of_several_masks(fields_with_masks, is_lost=True)
         return found
 
     def _under_key(self, batch: object, key: Key) -> Mask | None:
@@ -248,6 +258,15 @@ class BatchMasks:
         """Under sequence parallelism, this rank's stretch of each row."""
         size = self._ranks.tensor_parallel_size
         return mask.chunk(size, dim=1)[self._ranks.rank % size :][:1] if size > 1 else ()
+
+
+def _of_several_masks(names: Sequence[str], *, is_lost: bool) -> Doubt:
+    outcome = "activations are left out" if is_lost else "the plain attention_mask is used for every pass"
+    message = (
+        f"the batch has several padding masks ({', '.join(names)}) and no module is given one by name, so {outcome}: "
+        "name the one that fits with mask_key"
+    )
+    return Doubt("masks", message, is_lost)
 
 
 def _named_fields(batch: object) -> Mapping[Any, Any]:

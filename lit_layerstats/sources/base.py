@@ -1,6 +1,6 @@
 """What every source is given, and what it gives back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -83,6 +83,8 @@ class Reading:
     """Fields of `Facts`, for the checks."""
     additions: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """Statistics for the source that this one adds to: by their names, the value of each scope that has one."""
+    inexact: Collection[str] = ()
+    """Other sources whose values of this step are good enough for the checks, and not for the user."""
 
 
 class Source:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_layerstats.layout import Scope
-from lit_layerstats.summary import WIDTH, empty
+from lit_layerstats.summary import WIDTH, Column, empty
 from lit_layerstats.summary.deferred import Deferred, MaybeDeferred, apply, resolve
 from lit_layerstats.summary.table import with_rows
 
@@ -60,6 +60,17 @@ class Channel:
     def erase(self, rows: Collection[int]) -> None:
         if rows and isinstance(table := self.value, MaybeDeferred):
             self.write(sorted(rows), apply(partial(_empty_like, len(rows)), table))
+
+    def mark_unknown(self, rows: Collection[int]) -> None:
+        if rows and isinstance(table := self.value, MaybeDeferred):
+            self.write(sorted(rows), apply(partial(unknown, len(rows)), table))
+
+
+def unknown(rows: int, like: Tensor) -> Tensor:
+    """Rows for tensors that have values which can't be read. No scope that holds one is shown, on any rank."""
+    table = _empty_like(rows, like)
+    table[:, Column.SIZE] = math.nan
+    return table
 
 
 def _empty_like(rows: int, table: Tensor) -> Tensor:

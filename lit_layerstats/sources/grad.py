@@ -35,10 +35,12 @@ class Grad(Source):
 
     def end_step(self) -> None:
         step = self.step
-        self._table.erase(step.idle | step.unread)
+        self._table.erase(step.idle)
+        self._table.mark_unknown(step.unread - step.idle)
         if step.unread - step.idle and BACKWARD_PASSES.works():
             path = self.plan.layout.tensors[min(step.unread - step.idle)].path
-            self.plan.notices.warn("no grad", f"`grad` leaves out tensors such as {path}: {step.training.why_unread}")
+            why = step.training.why_unread
+            self.plan.notices.warn("no grad", f"`grad` leaves out tensors such as {path}, and their scopes: {why}")
 
     def explain(self, snapshot: Snapshot) -> None:
         is_absent = self.name not in snapshot.sources and not (snapshot.facts and snapshot.facts.idle.any())

@@ -121,8 +121,9 @@ class Ledger:
                 self._settle(forward)
 
     def _settle(self, forward: Pass) -> None:
-        for hook in self._hooks.pop(forward):
+        for hook in self._hooks[forward]:
             hook.remove()
+        del self._hooks[forward]
         if forward.joined is None:
             forward.joined = self._groups[forward.standing]
         if forward is self._current:

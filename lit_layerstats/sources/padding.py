@@ -4,9 +4,11 @@ import inspect
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from lit_layerstats.layout.types import is_within
+from lit_layerstats.sources.alignment import ABSENT_ACTIVATIONS
 from lit_layerstats.sources.base import Merged, Plan, Reading, Request, Source
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.mask_reading import MaskReader
@@ -40,6 +42,7 @@ class Padding(Source):
         layers = {output.path: output.stack for output in plan.layout.outputs if output.component is None}
         self._firsts = set({stack: path for path, stack in reversed(layers.items())}.values())
         outer = set(map(id, view.outer_modules))
+        self._is_lost = self.declare(Merge.MAX, 1)
         self._layers = set(layers)
         self._names: dict[str, tuple[str, ...]] = {}
         self._stacks: dict[str, tuple[str, ...]] = {}
@@ -89,16 +92,20 @@ class Padding(Source):
     def end_step(self) -> None:
         if (doubt := self._reader.doubt) is not None:
             self._doubt.value = defer_move(doubt.view(1), self.plan.device)
+        if self.step.passes.find_masks.has_lost_a_mask:
+            self._is_lost.value = np.ones(1)
 
     def interpret(self, merged: Merged) -> Reading:
         if merged[self._doubt][0] > 0:
             self.plan.notices.warn(
                 "mask polarity",
                 f"no batch has shown whether True is padding in {' or '.join(self._reader.inferred) or 'the mask'}, "
-                "since every row has some, so activations include the padding until one does. To settle it, call the "
-                "mask src_key_padding_mask if True is padding, or attention_mask if True is a real position",
+                "since every row has some, so activations are left out until one does. To settle it, call the mask "
+                "src_key_padding_mask if True is padding, or attention_mask if True is a real position",
+                explains=ABSENT_ACTIVATIONS,
             )
-        return Reading()
+        includes_padding = merged[self._doubt][0] > 0 or merged[self._is_lost][0] > 0
+        return Reading(inexact=_MASKED_SOURCES if includes_padding else ())
 
 
 def _argument_names(module: nn.Module) -> tuple[str, ...]:

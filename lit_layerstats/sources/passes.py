@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_layerstats._compat import autograd
-from lit_layerstats._compat.listening import Handler, Listener, may_take_fast_path, unheard
+from lit_layerstats._compat.listening import Handler, Listener, may_take_fast_path, modes_restorer, unheard
 from lit_layerstats._compat.modules import running_ddp
 from lit_layerstats._compat.stand_ins import TAPS, Attachments, is_in_graph_task
 from lit_layerstats._guard import Guard
@@ -127,6 +127,7 @@ class Passes:
         begins_batch = is_counted and id(module) in self._argument_names and not self._is_in_batch
         state = self.heard_in, self._is_in_batch, self._is_in_layer
         entered: list[tuple[Reader, Callable[[], object]]] = []
+        restore_modes = modes_restorer() if id(module) in self._listened_in else None
         try:
             self._is_in_layer |= not is_outer
             if id(module) in self._listened_in:
@@ -138,6 +139,8 @@ class Passes:
             with self._listening(module) if entered and self._listener else _NO_CONTEXT:
                 output = call(*args, **kwargs)
         except BaseException:
+            if restore_modes is not None:
+                restore_modes()
             if begins_batch:
                 self._on_error()
             raise
@@ -194,6 +197,9 @@ class Passes:
             except Exception as error:  # noqa: BLE001  This runs at every tap, and `try` is cheaper than the guard's `with`.
                 self._guard.report(f"reading `{reader.name}`", error)
                 reader.failed = True
+            except BaseException:  # What it has half read must not be kept.
+                reader.failed = True
+                raise
 
     def current(self, outer: nn.Module | None = None) -> Pass | None:
         """The pass that is under way; None for one that can't count. `outer` is about to be called, around layers."""

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lit_layerstats.snapshot import Snapshot, with_ratio
+from lit_layerstats.snapshot import Snapshot, SourceStats, reduce_by_scope, with_ratio
+from lit_layerstats.snapshot.rollup import only_scopes
 from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.model_view import ModelView
@@ -18,6 +19,8 @@ from lit_layerstats.summary import BUCKETS, WIDTH, Baseline, Column, Summarizer,
 from lit_layerstats.summary.deferred import MaybeDeferred, apply
 
 ESTIMATED_STATISTICS = ("rms", "norm_l1", "norm_l2", "zero_frac", "size", "ratio")
+# The number of changed elements in a sample varies by its square root, which here puts a norm within about 5%.
+_FEWEST_HITS = 100
 
 
 class Update(Source):
@@ -95,7 +98,29 @@ class Update(Source):
         stats = with_ratio(merged[self._table], before)
         if merged[self._is_estimate][0] > 0:
             stats = replace(stats, values={name: stats.values[name] for name in ESTIMATED_STATISTICS}, histograms=None)
+            stats = self._without_thin_samples(stats)
         return Reading({self.name: stats}, {"before": {name: v[-count:] for name, v in before.values.items()}})
+
+    def _without_thin_samples(self, stats: SourceStats) -> SourceStats:
+        """Where few elements change, as in an embedding, a sample may hit far too few or far too many of them."""
+        layout, strides = self.plan.layout, self._baseline.strides
+        if strides is None:
+            return stats
+        sizes, zeros = (np.nan_to_num(stats.values[name][-len(strides) :]) for name in ("size", "zero_frac"))
+        is_sampled = (strides > 1) & (sizes > 0)
+        hits = sizes * (1 - zeros) / strides
+        is_embedding = np.array([tensor.parent == "embedding" for tensor in layout.tensors])
+        is_thin = is_sampled & (zeros > 0.5) & (hits < _FEWEST_HITS) & ((hits > 0) | is_embedding)
+        thin, all_hits = reduce_by_scope(np.add, np.array([is_thin, hits]), layout.scopes)
+        is_kept = (thin == 0) | (all_hits >= _FEWEST_HITS)
+        if is_kept.all():
+            return stats
+        self.plan.notices.warn(
+            "thin update",
+            f"`update` leaves out tensors such as {layout.tensors[int(is_thin.argmax())].path}, in which too few "
+            "elements change for a sample to tell. Pass update_memory_mb=None for exact values",
+        )
+        return only_scopes(is_kept, stats)
 
     def explain(self, snapshot: Snapshot) -> None:
         if self.name not in snapshot.sources and not (snapshot.facts and snapshot.facts.idle.any()):

@@ -24,6 +24,7 @@ from lit_layerstats.integrations.lightning.handback import Handback
 from lit_layerstats.integrations.lightning.logged import LoggedValues
 from lit_layerstats.integrations.lightning.publish import publish, trim_for_handback
 from lit_layerstats.integrations.recording import Records
+from lit_layerstats.sources.alignment import HIDDEN_BATCH
 from lit_layerstats.storage.credentials import without_credentials
 
 _FLAGS = ("_was_copied", "_keeps_results", "_hides_its_batches", "_has_recorded_while_compiled")
@@ -46,7 +47,7 @@ class LayerStatsMonitor(Callback, HasResults, Records):
         exclude: Paths to leave out of everything, such as `["teacher.*"]`.
         prefix: Goes before every key.
         histograms: Whether to log histograms, and the quantiles and underflow shares that come from them.
-        mask_key: Where the batch has its padding mask. None finds `attention_mask` or `sequence_ids`.
+        mask_key: Where the batch has its padding mask. None finds it by its name.
         update_memory_mb: The most that the copy behind `update`, or `drift`, may take; past it they are estimated.
         eager_sampling: Whether to run sampled steps of a compiled model eagerly, to see inside it.
         record_every_step: Whether the checks see every step, rather than the logged ones and the first ten.
@@ -190,10 +191,9 @@ class LayerStatsMonitor(Callback, HasResults, Records):
             return
         step, position = trainer_access.current_step(trainer), (trainer.current_epoch, batch_idx)
         self._logged.pass_on(next_step=step)
-        engine.start_batch(step, None if self._hides_its_batches else batch, position)
-        reads_outputs = self._hides_its_batches and {"act", "act_grad"} & set(self._settings.sources)
-        if reads_outputs and find_holders(batch, ("attention_mask", "sequence_ids")):
-            engine.notices.warn("iter", "with dataloader_iter no batch's mask is known, so activations include padding")
+        if self._hides_its_batches:  # Callbacks are shown the batch before.
+            batch = HIDDEN_BATCH if find_holders(batch, ("attention_mask", "sequence_ids")) else None
+        engine.start_batch(step, batch, position)
 
     # Under manual optimization these three run inside `training_step`, which may be compiled.
     @outside_the_compiler
