@@ -91,9 +91,11 @@ def _no_gradient(sample: Sample, memory: Memory) -> Suspicion | None:
     if memory.get("has gradient", True):
         return None
     message = f"Nothing trains: every gradient has been 0 or None in all samples up to step {sample.step}."
+    words = sample.words
     advice = (
         "Look for two factors that both start at 0, such as LoRA's A and B, a loss that is cut from the model by "
-        "detach, argmax or round, labels that are all masked, or gradients that are cleared before the step."
+        f"detach, argmax or round, or labels that are all masked. Check that {words['zero_grad']} doesn't come between "
+        f"{words['backward']} and the optimizer's step."
     )
     return Suspicion("model", "grad", 0.0, 0.0, message, advice)
 

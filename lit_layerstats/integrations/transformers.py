@@ -105,7 +105,7 @@ class LayerStatsCallback(transformers.TrainerCallback, HasResults, Records):  # 
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "LayerStatsCallback":
         twin: LayerStatsCallback = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(self.__getstate__(), memo), _settings=self._settings)
+        twin.__dict__ = copy.deepcopy(self.__getstate__(), memo) | {"_settings": self._settings}
         return twin
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:

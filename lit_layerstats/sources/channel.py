@@ -63,10 +63,10 @@ class Channel:
 
     def mark_unknown(self, rows: Collection[int]) -> None:
         if rows and isinstance(table := self.value, MaybeDeferred):
-            self.write(sorted(rows), apply(partial(unknown, len(rows)), table))
+            self.write(sorted(rows), apply(partial(_unknown_like, len(rows)), table))
 
 
-def unknown(rows: int, like: Tensor) -> Tensor:
+def _unknown_like(rows: int, like: Tensor) -> Tensor:
     """Rows for tensors that have values which can't be read. No scope that holds one is shown, on any rank."""
     table = _empty_like(rows, like)
     table[:, Column.SIZE] = math.nan

@@ -10,7 +10,6 @@ from torch import Tensor
 from lit_layerstats._warnings import Notices
 from lit_layerstats.layout import Layout
 from lit_layerstats.probes.pieces import without_autocast
-from lit_layerstats.sources.channel import unknown
 from lit_layerstats.sources.encodings import Encoding
 from lit_layerstats.sources.shards import Shard
 from lit_layerstats.summary import WIDTH, summarize_deferred
@@ -58,13 +57,13 @@ def warn_of_left_out(reasons: Mapping[str, str], notices: Notices, what: str = "
     if reasons:
         path, why = next(iter(reasons.items()))
         which = path if len(reasons) == 1 else f"{path} and {len(reasons) - 1} more"
-        notices.warn(f"{what} left out", f"the {what} of {which} are left out, with the scopes that hold them: {why}")
+        notices.warn(f"{what} left out", f"the {what} of {which} are left out, and scopes pool the rest: {why}")
 
 
 def add_decoded(
     table: MaybeDeferred, decoders: Decoders, layout: Layout, notices: Notices, what: str = "weights"
 ) -> MaybeDeferred:
-    """`table`, with the summary of each decoded tensor written into its row. One that fails gets an unknown size."""
+    """`table`, with the summary of each decoded tensor written into its row."""
     if not decoders:
         return table
     plain = resolve(table)
@@ -72,6 +71,6 @@ def add_decoded(
     for row, values in each_decoded(decoders, layout, notices, what):
         summaries[row] = summarize_deferred([values], histograms=plain.shape[1] > WIDTH, device=plain.device)
         del values
-    for row in decoders.keys() - summaries.keys():
-        summaries[row] = unknown(1, like=plain)
+    if not summaries:
+        return plain
     return apply(partial(with_rows, list(summaries), plain), concatenate(list(summaries.values())))

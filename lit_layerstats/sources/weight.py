@@ -1,7 +1,6 @@
 """The parameters, after the step: decoded where they are quantized, and masked where they are pruned."""
 
-from lit_layerstats.snapshot.rollup import without_scopes_of
-from lit_layerstats.sources.base import Merged, Plan, Reading, Source
+from lit_layerstats.sources.base import Plan, Source
 from lit_layerstats.sources.decoding import add_decoded, warn_of_left_out
 from lit_layerstats.sources.model_view import ModelView
 from lit_layerstats.summary import Summarizer
@@ -19,10 +18,3 @@ class Weight(Source):
         table = self._summarize.deferred(training.weights(), plan.device, histograms=self.step.histograms)
         self._table.value = add_decoded(table, training.decoders(training.view.encodings), plan.layout, plan.notices)
         warn_of_left_out(training.view.hidden_weights, plan.notices)
-
-    def interpret(self, merged: Merged) -> Reading:
-        if self._table not in merged:
-            return Reading()
-        stats, sizes = merged[self._table], self.plan.layout.sizes
-        is_missing = (stats.values["size"][-len(sizes) :] == 0) & (sizes > 0)
-        return Reading({self.name: without_scopes_of(is_missing, stats)})

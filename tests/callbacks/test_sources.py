@@ -9,7 +9,18 @@ from torch.utils.data import DataLoader
 
 from lit_layerstats import LayerStatsWarning
 from tests.callbacks.by_hand import assert_describes, step_by_hand
-from tests.models import Block, Task, assert_same_steps, examples, full_monitor, loader, logged, monitor, trainer
+from tests.models import (
+    Block,
+    Task,
+    assert_same_steps,
+    examples,
+    full_monitor,
+    loader,
+    logged,
+    monitor,
+    trainer,
+    with_warnings,
+)
 from tests.oracle import as_array, assert_matches, reference
 
 
@@ -198,3 +209,29 @@ def test_eager_sampling_sees_inside_a_compiled_model():
     assert compiled_run(compile_whole, watcher)[1:] == (1, [])
     trainer(plain, max_steps=4).fit(Task(dropout=0.1), loader())
     assert watcher.latest == plain.latest
+
+
+@pytest.mark.parametrize("is_given_to_the_model", [True, False])
+def test_with_dataloader_iter_activations_are_without_padding_or_absent(is_given_to_the_model):
+    class Fetching(Task):
+        def forward(self, input_ids, attention_mask=None):
+            return self.net(input_ids)
+
+        def training_step(self, dataloader_iter):
+            batch, _, _ = next(dataloader_iter)
+            self.real = batch["attention_mask"].sum().item()
+            return self(batch["input_ids"], batch["attention_mask"] if is_given_to_the_model else None).square().mean()
+
+    task = Fetching()
+    steps, said = with_warnings(lambda: logged(task, loader(), monitor(stats="all", every_n_train_steps=3)))
+    assert steps[2].get("layer_1/act/size") == (9 * task.real if is_given_to_the_model else None)
+    assert ["dataloader_iter" in message for message in said] == [True] * (not is_given_to_the_model)
+
+
+def test_an_estimated_update_leaves_out_an_embedding_of_which_few_rows_change():
+    task = Task(lambda parameters: torch.optim.SGD(parameters, 0.01), width=64)
+    task.net.embed = torch.nn.Embedding(20_000, 64)
+    watcher = monitor(sources=["update"], update_memory_mb=0.25, checks=False)
+    steps, said = with_warnings(lambda: logged(task, loader(), watcher, max_steps=1))
+    assert ("embedding/update/rms" in steps[0], "layer_1/update/rms" in steps[0]) == (False, True)
+    assert ["embed.weight, in which too few" in message for message in said] == [False, True]

@@ -8,9 +8,11 @@ import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # It registers the back end "fake".
 
+from lit_layerstats import watch
 from lit_layerstats.engine import backup, planning
 from tests.device import standin
 from tests.device.running import QUIET, language_model, train
+from tests.loops.test_killed import losses_on_disk
 from tests.models import Task, loader, monitor, trainer
 
 # The checks have had their first ten steps by then.
@@ -88,3 +90,16 @@ def test_a_later_rank_waits_no_more_than_the_first_and_sends_only_tensors_of_the
     assert added("cuda", step, OPTIONS | options, autocast=torch.float16)[0] == 0
     assert {(tensor.device.type, tensor.is_contiguous()) for tensor in second_of_two_ranks} == {("cuda", True)}
     assert len(second_of_two_ranks) == 2 * (step + 1)
+
+
+@pytest.mark.only_on("cuda")
+def test_losses_reach_the_history_from_the_device_with_no_wait_and_no_sample(monkeypatch):
+    monkeypatch.setattr(backup, "SECONDS_BETWEEN_COPIES", 0.0)
+    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(2, 2)) for _ in range(3))).to("cuda")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+    losses = torch.arange(3.0, device="cuda").unbind()
+    with watch(model, optimizer, dirpath="run", checks=False, verbose=False) as watcher:
+        with standin.counting() as counts:
+            for loss in losses:
+                watcher.step(loss)
+        assert (counts.syncs, losses_on_disk(3)) == ([], [0.0, 1.0, 2.0])

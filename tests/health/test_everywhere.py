@@ -44,6 +44,7 @@ STEPS = {
 
 
 @pytest.mark.filterwarnings("ignore:lit_layerstats. no optimizer stepped")
+@pytest.mark.filterwarnings("ignore:lit_layerstats. every .grad was None")
 @pytest.mark.parametrize("case", STEPS)
 def test_a_plain_loops_faults_in_its_own_words(case):
     name, _, advice = case.partition(" ")

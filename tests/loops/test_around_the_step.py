@@ -230,3 +230,15 @@ def test_accumulation_with_an_optimizer_that_shows_no_steps_has_all_micro_batche
     assert [step for step, values in steps.items() if "layer_1/act/rms" in values] == [23]
     assert_describes(steps[23], {stem: expected[stem] for stem in ("layer_1/act/", "model/grad/")})
     assert ["first micro-batches" in message for message in said] == [True]
+
+
+def test_an_attack_after_the_optimizers_step_is_no_part_of_it():
+    model, optimizer = fresh()
+    with watch(model, optimizer, history=True) as watcher:
+        (loss := model(**BATCHES[0]).loss).backward()
+        optimizer.step()
+        model(**BATCHES[1]).loss.backward()
+        optimizer.zero_grad()
+        watcher.step()
+    assert_describes(watcher.latest, {stem: by_hand()[stem] for stem in ("layer_1/act/", "model/grad/")})
+    assert list(load_scalars(".").loss) == [loss.item()]

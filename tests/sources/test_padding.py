@@ -172,11 +172,11 @@ def test_a_mask_key_that_is_a_position_may_be_of_any_form(form):
 
 
 @pytest.mark.parametrize(("form", "left"), [(torch.logical_not, False), (torch.clone, True)])
-def test_all_positions_count_with_a_warning_until_a_batch_shows_the_polarity(form, left):
+def test_activations_are_absent_with_a_warning_until_a_batch_shows_the_polarity(form, left):
     reals = [real_of(lengths, left=left) for lengths in (SHORT, FULL, SHORT)]
     batches = [{"x": inputs(real), "padding_mask": form(real)} for real in reals]
     steps, said = fit(Blocks(), lambda net, batch: net(batch["x"]), *batches)
-    assert [values["layer_1/act/size"] / WIDTH for values in steps.values()] == [15, 8, 7]
+    assert [steps.get(step, {}).get("layer_1/act/size") for step in range(3)] == [None, 8 * WIDTH, 7 * WIDTH]
     assert ["whether True is padding in padding_mask" in message for message in said] == [True]
 
 

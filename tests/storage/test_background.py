@@ -148,7 +148,7 @@ def test_a_checkpoint_may_be_saved_while_queued_steps_are_digested(monkeypatch):
     monkeypatch.setattr(
         Examiner,
         "examine",
-        lambda self, snapshot: (snapshot.step == 2 and watcher.state_dict(), examine(self, snapshot))[1],
+        lambda self, snapshot, guard: (snapshot.step == 2 and watcher.state_dict(), examine(self, snapshot, guard))[1],
     )
     trainer(watcher, max_steps=6).fit(Task(), loader())
     assert set(load_history("history")["step"]) == set(range(6))
