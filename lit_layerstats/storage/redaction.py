@@ -22,6 +22,8 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,24})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?")
 _JOINED_WORDS = re.compile(r"[A-Za-z0-9][\w.+-]*(/[\w.+-]+)?", re.ASCII)
 _LONGEST_TEXT, _LONGEST_WORD, _MOST_UNKNOWN_WORDS = 64, 14, 3
 _SHORTEST_SECRET = 4
+# Significant digits. The second holds under a name with a word such as `key`, and is enough for a token's id.
+_DIGITS_OF_A_COUNT, _DIGITS_BESIDE_A_KEY = 10, 7
 
 
 def redact(settings: Mapping[str, Plain]) -> dict[str, Plain]:
@@ -60,6 +62,12 @@ class _Name:
         is_token_id = "token" in words[1:-1] and words[-1] in ("id", "ids", "index")
         counts_tokens = "tokens" in words and len(words) > 1 and set(words) - {"tokens"} <= vocabulary.KNOWN
         return words[-1] in vocabulary.QUANTITIES or words[0] in vocabulary.COUNTING or is_token_id or counts_tokens
+
+    @property
+    def is_seed(self) -> bool:
+        """Of training, and not of a wallet or a cipher."""
+        is_plain = vocabulary.KNOWN.issuperset(self.last_words) and vocabulary.AMBIGUOUS.isdisjoint(self.words)
+        return is_plain and self.last_words[-1:] == ["seed"]
 
     @property
     def is_choice(self) -> bool:
@@ -112,9 +120,12 @@ def _is_harmless(value: Plain, name: _Name, secrets: _Secrets) -> bool:
 
 
 def _is_harmless_number(number: float, name: _Name, secrets: _Secrets) -> bool:
-    """A whole number of four digits or more may be a PIN or an account's."""
-    if abs(number) < 1000 or number % 1 or name.last_words[-1:] == ["seed"]:
+    """A whole number of four digits or more may be a PIN or an account's, and a long one a key or a card's."""
+    if abs(number) < 1000 or number % 1 or name.is_seed:
         return True
+    most_digits = _DIGITS_OF_A_COUNT if vocabulary.AMBIGUOUS.isdisjoint(name.words) else _DIGITS_BESIDE_A_KEY
+    if len(str(abs(number)).partition("e")[0].replace(".", "").strip("0")) > most_digits:
+        return False
     is_round = number % 500 == 0 or number % 128 == 0
     return is_round or (name.is_quantity and str(int(number)) not in secrets.numbers)
 
@@ -128,7 +139,8 @@ def _may_be_bytes(items: list[str], name: _Name) -> bool:
 
 def _is_harmless_text(text: str, name: _Name, secrets: _Secrets) -> bool:
     if _NUMBER.fullmatch(text):
-        return _is_harmless_number(float(text), name, secrets)
+        # As a float, a long whole number would lose its last digits, and so look round.
+        return _is_harmless_number(int(text) if text.lstrip("-").isdigit() else float(text), name, secrets)
     if text in ("", "-inf") or _is_known_text(text):
         return True
     # Words of the user's own are kept only as the name of a model, an activation or the like.

@@ -137,6 +137,29 @@ def test_no_planted_secret_is_written():
     assert (stored("run")["secret_key"], stored("run")["database.pool_size"]) == (LEFT_OUT, 4)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"partner": "31415926535897932384"},
+        {"partners": "[31415926535897932384]"},
+        {"partner": 31415926535897932384 * 128},
+        {"card_max": 4111111111111111},
+        {"encryption_seed": 19283746501},
+        {"key_seed": 564738291},
+        {"key.n": 83726154},
+        {"bot_token_id": 66554433},
+    ],
+)
+def test_a_long_number_is_left_out_whatever_it_is_called(settings):
+    assert list(redact(settings).values()) == [LEFT_OUT]
+
+
+def test_large_counts_and_seeds_are_kept():
+    settings = {"max_tokens": 15 * 10**12, "clip": 1e30, "num_samples": 1281167, "data_seed": 2**63 - 25}
+    settings |= {"total_tokens": 2**20, "max_length": 2**31 - 1, "bucket": 2**30}
+    assert redact(settings) == settings
+
+
 def test_useful_settings_are_kept():
     train("run", USEFUL)
     kept = load_scalars("run").attrs["hyperparameters"]
