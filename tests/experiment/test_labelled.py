@@ -65,6 +65,7 @@ SAVED = {
     "quoted line breaks": table([(text.replace(" ", "\r\n", 2), label) for text, label in ROWS]),
     "decomposed accents": table().replace("é", "e\u0301"),
     "two files in one": table(ROWS[:3]) + table(ROWS[3:]),
+    "two files in one, in other case": table(ROWS[:3]) + table(ROWS[3:], ("Text", "Label")),
     "JSON Lines": "\n\n".join(json.dumps({"id": 1, "Label": label, "text": text}) for text, label in ROWS),
 }
 
@@ -86,6 +87,8 @@ def test_a_table_gives_the_same_examples_however_it_is_saved(load, how):
         (table([(*row, "x") for row in ROWS], ("text", "topic", "class")), {}, "set dataset.label_column"),
         (table([(n, n % 2) for n in range(9)], ("id", "label")), {}, "set dataset.text_column"),
         (table() + "cat, dog,wild\n", {}, "line 10 has 3 fields"),
+        (table([*ROWS, ("comment", "tag"), *ROWS], None), {}, "line 1 looks like an example, but line 9"),
+        (table(header=("review", "class")) + table(), {}, "line 2 looks like an example, but line 10"),
         (SAVED["gzip"], {}, "name in .gz"),
         ("text,label,source\nnice, really,pos,\ndull,neg,web\nfine,pos,\n", {}, "line 2 has 4 fields"),
         ("text,label,source,\nfine,pos,,\nnice, really,pos,,\n", {}, "line 3 has 5 fields"),
@@ -143,6 +146,14 @@ def read(data, name="data", **given):
 def test_without_a_header_the_rows_of_rare_classes_at_the_top_are_examples(count):
     rare = [("why is it so", "question"), ("some text", "odd"), ("a", "b"), ("c", "text"), ("e", "f")][:count]
     rows = rare + [(f"cat {n}", "ab"[n % 2] * 2) for n in range(12)]
+    assert read(table(rows, None)) == rows
+
+
+@pytest.mark.parametrize("place", [0, 1, 9])
+@pytest.mark.parametrize("row", [("great text", "y"), ("review", "family")])
+def test_an_example_whose_words_are_usual_names_is_no_header(place, row):
+    rows = [(f"cat {n}", ("n", row[1])[n % 2]) for n in range(12)]
+    rows.insert(place, row)
     assert read(table(rows, None)) == rows
 
 

@@ -38,10 +38,17 @@ def read_table(path: str, wanted: Wanted, doing: str | None) -> tuple[str, Itera
     whole = [row for row in below if len(row) >= len(names)]
     text, label = choose(path, names, wanted, whole)
 
+    labels = {row[label] for row in whole}
+    for line, row in rows.items():
+        if line < header_line and len(_trimmed(row)) == len(names) and row[label] and row[label] in labels:
+            raise ExperimentError(
+                f"{path}, line {line} looks like an example, but line {header_line} below it looks like the header: "
+                "begin the file with a header that names the columns text and label, or remove the lines above it"
+            )
+
     def examples() -> Iterator[Example]:
-        labels = {row[label] for row in whole}
         for line, row in _rows(path, read_lines(path, doing), separator, wanted, strict=True):
-            if header_line and (line <= header_line or _trimmed(row) == names):  # Joined files repeat their header.
+            if header_line and (line <= header_line or _is_header(row, names)):
                 continue
             if len(row) > most_fields or any(row[len(names) :]):
                 raise ExperimentError(
@@ -101,20 +108,27 @@ def _likeness_to_a_table(sample: Rows, wanted: Wanted) -> tuple[bool, bool, int]
 
 
 def _header_line(rows: Rows, wanted: Wanted) -> int:
-    """That of the row that names both columns best, or of the first if it names one. 0 if there is no header."""
-    fits = {}
-    for line, row in islice(rows.items(), _MOST_TITLE_ROWS):
-        fits[line] = [max(fit(name, role, given) for name in row) for role, given in wanted.columns.items()]
+    """That of the row that names the columns best. 0 if there is no header."""
     given_names = {name for name in wanted.columns.values() if isinstance(name, str) and not name.isdigit()}
-    if naming := [line for line, own in fits.items() if all(own) or given_names.intersection(rows[line])]:
-        return max(naming, key=lambda line: sum(fits[line]))
-    for line, first in islice(rows.items(), 1):
-        # A label may be a word such as "question", but it comes again, and a column's name doesn't.
-        below = {field for row in rows.values() if row != first for field in enumerate(row) if field[1]}
-        are_short = all(len(name.split()) <= 3 for name in first)
-        if max(fits[line]) >= 2 and are_short and below.isdisjoint(enumerate(first)):
-            return line
-    return 0
+    naming = {}
+    for place, (line, row) in enumerate(islice(rows.items(), _MOST_TITLE_ROWS)):
+        fits = [max(fit(name, role, given) for name in row) for role, given in wanted.columns.items()]
+        is_named = all(fits) or (place == 0 and max(fits) >= 2 and all(len(name.split()) <= 3 for name in row))
+        is_evident = (all(fits) and 3 in fits) or not given_names.isdisjoint(row)
+        if is_evident or (is_named and not _comes_again(row, rows)):
+            naming[line] = (all(fits), sum(fits))
+    return max(naming, key=naming.__getitem__, default=0)
+
+
+def _comes_again(row: list[str], rows: Rows) -> bool:
+    """A label may be a word such as "question", but another row has it too, and none has a column's name."""
+    others = (other for other in rows.values() if not _is_header(other, _trimmed(row)))
+    return any(name and name == field for other in others for name, field in zip(row, other, strict=False))
+
+
+def _is_header(row: list[str], names: list[str]) -> bool:
+    """Joined files repeat their header."""
+    return [field.casefold() for field in _trimmed(row)] == [name.casefold() for name in names]
 
 
 def _split(rows: Rows) -> Rows:
