@@ -53,6 +53,7 @@ SAVED = {
     "header's case": table(header=(" Text", "LABEL ")),
     "other names": table([(n, y, x) for n, (x, y) in enumerate(ROWS)], ("id", "Category", "review_text")),
     "one usual name": table([row[::-1] for row in ROWS], ("stars", "review")),
+    "one name that ends in the column's": table(header=("comment_text", "toxic")),
     "no header": table(header=None),
     "no header, and a comma in each text": table(header=None, delimiter="|"),
     "empty rows": "\n" + table().replace("\r\n", "\r\n,\r\n \r\n"),

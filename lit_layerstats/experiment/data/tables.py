@@ -113,11 +113,18 @@ def _header_line(rows: Rows, wanted: Wanted) -> int:
     naming = {}
     for place, (line, row) in enumerate(islice(rows.items(), _MOST_TITLE_ROWS)):
         fits = [max(fit(name, role, given) for name in row) for role, given in wanted.columns.items()]
-        is_named = all(fits) or (place == 0 and max(fits) >= 2 and all(len(name.split()) <= 3 for name in row))
+        is_named = all(fits) or (place == 0 and _names_a_column(row, wanted))
         is_evident = (all(fits) and 3 in fits) or not given_names.isdisjoint(row)
         if is_evident or (is_named and not _comes_again(row, rows)):
             naming[line] = (all(fits), sum(fits))
     return max(naming, key=naming.__getitem__, default=0)
+
+
+def _names_a_column(row: list[str], wanted: Wanted) -> bool:
+    """As `review_text` does. An example may end in the word "text" too, or have a sentence beside a usual name."""
+    fits = [(fit(name, role, given), name) for name in row for role, given in wanted.columns.items()]
+    are_short = all(len(name.split()) <= 3 for name in row)
+    return are_short and any(own >= 2 or (own and " " not in name) for own, name in fits)
 
 
 def _comes_again(row: list[str], rows: Rows) -> bool:
