@@ -199,6 +199,8 @@ class Attachments:
         self._hidden: list[StandIn | Listener] = []
         self._lasting: list[StandIn | Listener] = []
         self._is_lifted = False
+        self.compiled_calls = 0
+        """How often the training thread has entered compiled code."""
         self._room = _StackRoom()
 
     def is_training_thread(self) -> bool:
@@ -258,6 +260,7 @@ class Attachments:
         if is_lifted != self._is_lifted and self.is_training_thread():
             with _LOCK:
                 self._is_lifted = is_lifted
+                self.compiled_calls += is_lifted
                 for attachment in reversed(self._hidden) if is_lifted else self._hidden:
                     attachment.take_off() if is_lifted else attachment.put_on()
 

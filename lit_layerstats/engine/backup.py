@@ -10,7 +10,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from torch import Tensor
 
 from lit_layerstats._compat.autograd import is_being_recorded
 from lit_layerstats.engine import trail
-from lit_layerstats.engine.rates import Rate
 from lit_layerstats.snapshot.evidence import Floats, Trail
 from lit_layerstats.sources.agreement import Ranks, post, read_posts
 from lit_layerstats.summary.deferred import resolve
@@ -102,6 +101,8 @@ class Backup:
     def skip_to(self, step: int) -> None:
         """The steps up to this one reach the history in another way."""
         with self._lock:
+            if len(self._own) and self._ranks().world_size == 1:
+                self.run()
             self._delivered = max(self._delivered, step)
         while self._on_device and self._on_device[0].step <= step:
             self._on_device.popleft()
@@ -109,7 +110,7 @@ class Backup:
 
     def pool_now(self, *, is_last: bool) -> None:
         """On several ranks, deliver every step that has ended. Rank 0 waits a little for the others to do the same."""
-        if (ranks := self._ranks()).world_size == 1:
+        if (ranks := self._ranks()).world_size == 1 and not len(self._own):
             return
         if not all(stretch.has_arrived for stretch in list(self._waiting)):
             torch.cuda.synchronize()
@@ -133,6 +134,9 @@ class Backup:
                     self._own = self._own[self._own[:, 0] > self._delivered]
                     post(self._topic, self._own.tobytes(), ranks)
                 rows = self._pooled(ranks) if ranks.rank == 0 and self._delivered < self._last_step else rows[:0]
+            elif len(self._own):  # The ranks have gone their own ways, and these steps will never be pooled.
+                rows = np.concatenate([self._own[self._own[:, 0] > self._delivered], rows])
+                self._own = self._own[:0]
             for stretch in _consecutive(rows):
                 self._delivered = max(self._delivered, int(stretch[-1, 0]))
                 totals, counts, maxima = stretch[:, 1], stretch[:, 2], stretch[:, 3:].T.ravel()
@@ -145,8 +149,6 @@ class Backup:
         entries = [entry for entry in entries if entry.step > self._delivered]
         if not entries:
             return self._own[:0]
-        # The next sample may show a guess to be wrong.
-        entries = [replace(entry, rate=Rate(np.nan)) if entry.rate.is_guess else entry for entry in entries]
         steps = range(entries[0].step, entries[-1].step + 1)
         packed = trail.pack(steps, entries, ranks, torch.device("cpu"))
         totals, counts, maxima = (torch.as_tensor(each, device="cpu").double().numpy() for each in packed)

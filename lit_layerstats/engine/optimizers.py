@@ -49,6 +49,12 @@ class Optimizers:
         """The ids of those that have shown a sign of a step since the last sample."""
         self.may_be_accumulating = False
         """Whether the last step ended with no sign of an optimizer's step."""
+        self.is_in_doubt = False
+        """Whether one has just been made whose steps can't be told from another's. The next step is then watched."""
+        self._may_doubt = True
+        self._told_of: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.clips_unseen = False
+        """Whether compiled code has changed gradients between a backward pass and their step."""
         self._activity: dict[int, object] = {}
         self._last_real: int | None = None
         self._span = 1
@@ -71,6 +77,23 @@ class Optimizers:
         is_loops_own = any(optimizer is own for own in self._loop.optimizers())
         return (self._loop.announces_every_step and is_loops_own) or optimizer in self.announced
 
+    def before_step(self, optimizer: Any) -> None:
+        """The loop tells of this step, as it will of the optimizer's others, sampled or not."""
+        self._told_of.add(optimizer)
+        self.rates.before_step(optimizer)
+
+    def silent(self) -> list[Any]:
+        """Those that may step on an unsampled step with no word from the loop."""
+        return [each for each in self.known() if each not in self._told_of and each not in self._replaced]
+
+    def unseen(self) -> list[Any]:
+        """Those that may step unseen even on a sampled step."""
+        return [each for each in self.known() if not self.is_announced(each) and each not in self._replaced]
+
+    def end_sample(self) -> None:
+        self.awake.clear()
+        self._may_doubt = True
+
     @property
     def has_adopted(self) -> bool:
         """Whether the model is also trained by optimizers that the loop knows nothing of."""
@@ -92,6 +115,8 @@ class Optimizers:
         moved = {key for key, value in now.items() if value != self._activity.get(key, value)}
         moved.update(id(optimizer) for optimizer in new if optimizer.state or _keeps_no_state(optimizer))
         self._activity = now
+        self.is_in_doubt = self._may_doubt and seen is None and any(map(_keeps_no_state, new))
+        self._may_doubt &= not self.is_in_doubt
         self.awake |= moved
         self._has_moved |= bool(moved)
         self._end_rates([optimizer for optimizer in known if id(optimizer) in moved], new, seen)

@@ -40,7 +40,9 @@ class Rates:
         self.present = Rate(math.nan)
         self._at_start: dict[int, float] = {}
         self._pending: deque[Rate] = deque(maxlen=_MOST_PENDING)
-        self._sets_late: bool | None = None
+        self._sets_late = False
+        self._ramps_late: bool | None = None
+        """The same for a rate that changes in every step. None until a sample has shown that."""
         self._late_samples = 0
         self._scheduled_late: bool | None = None
 
@@ -66,25 +68,32 @@ class Rates:
         if rate.has_changed and self._pending and self._pending[-1].has_changed:
             rate.is_in_ramp = True
             self._pending[-1].is_in_ramp = True
-        is_late = any(map(_has_scheduler, optimizers)) if self._sets_late is None else self._sets_late
-        rate.value = rate.at_start if is_late else rate.at_end
+            self._settle(self._pending[-1], optimizers)
+        self._settle(rate, optimizers)
         self._pending.append(rate)
+
+    def _settle(self, rate: Rate, optimizers: Sequence[Any]) -> None:
+        """Unless a sample has shown otherwise, a scheduler follows each step, and all else comes before the step."""
+        ramps_late = any(map(_has_scheduler, optimizers)) if self._ramps_late is None else self._ramps_late
+        is_late = self._sets_late or (rate.is_in_ramp and ramps_late)
+        rate.value = rate.at_start if is_late else rate.at_end
 
     def end_seen_step(self, optimizers: Sequence[Any], *, is_surprise: bool) -> None:
         """`is_surprise` says that other optimizers have stepped than the steps before were taken to use."""
         rate = self._with_both_ends(optimizers)
-        was_late = bool(self._sets_late)
         if self._scheduled_late or rate.at_end != rate.value:
             self._sets_late = True
+            self._ramps_late = True
             self._late_samples += 1
         else:
             is_set_early = self._scheduled_late is False or rate.at_start != rate.value
             # A schedule that was seen in sample after sample, and now isn't, has ended.
-            self._sets_late = was_late and not is_set_early and self._late_samples <= 1
+            self._sets_late &= not is_set_early and self._late_samples <= 1
+            if is_set_early and (not self._pending or self._pending[-1].has_changed):
+                self._ramps_late = False
             self._late_samples = 0
         for earlier in self._pending:
-            is_late = self._sets_late or (was_late and earlier.is_in_ramp)
-            earlier.value = earlier.at_start if is_late else earlier.at_end
+            self._settle(earlier, optimizers)
             if is_surprise and earlier.is_guess:
                 earlier.value = math.nan
         self._pending.clear()

@@ -49,6 +49,9 @@ class Recording:
         self._activity: dict[int, object] = {}
         self._loss: Tensor | None = None
         self._stamps: dict[int, object] = {}
+        """Of the gradients, as the last backward pass found or left them."""
+        self._compiled_calls = 0
+        self._read_early: set[int] = set()
         self._accumulation = Accumulation()
         self._kept_losses = 0
         self.losses: list[Tensor] = []
@@ -104,7 +107,7 @@ class Recording:
             self._loop.device_of_loss = loss.device
         if self.may_begin_midway and not self.had_backward:
             self.began_midway = has_gradients(self._parameters)
-        if self._accumulation.was_discarded(self._parameters, self._unseen_optimizers()):
+        if self._accumulation.was_discarded(self._parameters, self._optimizers.unseen()):
             self.began_midway = False
             self._discard_passes()
         followed = [*self._unannounced, *self._settled] if self._loop.sends_events else range(len(self._parameters))
@@ -116,16 +119,15 @@ class Recording:
         del self.losses[self._kept_losses :]
         self.step.passes.ledger.discard()
 
-    def _unseen_optimizers(self) -> list[Any]:
-        return [optimizer for optimizer in self._training.optimizers if not self._optimizers.is_announced(optimizer)]
-
     def after_backward(self) -> None:
         loss = self._loss
         self._loss = None
         self.step.passes.attachments.is_in_backward = False
         self.had_backward = True
-        changed = [row for row, earlier in self._stamps.items() if stamp(self._parameters[row].grad) != earlier]
-        self._stamps = {}
+        earlier = self._stamps
+        self._stamps = {row: stamp(self._parameters[row].grad) for row in earlier}
+        self._compiled_calls = self.step.passes.attachments.compiled_calls
+        changed = [row for row, now in self._stamps.items() if now != earlier[row]]
         is_ours = bool(changed) or self._loop.sends_events
         self.step.passes.ledger.end_backward(has_added=is_ours or not self._training.view.is_plain)
         self.each(lambda source: source.after_backward(loss if is_ours else None))
@@ -133,7 +135,7 @@ class Recording:
             self.losses.append(loss.detach())
         # FSDP1 takes the gradients off its parameters during a pass, as if they had been cleared.
         if is_ours and not (self._loop.announces_every_step or self._training.view.inventory.flat_groups):
-            self._accumulation.after_backward(self._parameters, self._unseen_optimizers())
+            self._accumulation.after_backward(self._parameters, self._optimizers.unseen())
         self._settled.difference_update(changed)
         if changed and self._training.is_stepping():
             self.before_changes()
@@ -141,8 +143,9 @@ class Recording:
             unreduced = self._training.unreduced(changed)
             self._reduced = self._reduced.union(changed) - unreduced
             self.step.unread |= unreduced
-            sees_all = self._loop.sends_events or self._sees_clipping
+            sees_all = self._loop.sends_events or (self._sees_clipping and not self._optimizers.clips_unseen)
             wanted = self._reduced.intersection(self._unannounced) if sees_all else self._reduced
+            self._read_early.update(wanted)
             self._read([row for row in changed if row in wanted])
 
     @property
@@ -170,8 +173,18 @@ class Recording:
             unread = set(compress(doubtful, self._training.have_gradients(doubtful)))
             self.step.unread |= unread
             fresh = [row for row in fresh if row not in unread]
+        if not self._loop.sends_events and self.step.passes.attachments.compiled_calls != self._compiled_calls:
+            fresh = self._without_compiled_changes(fresh)
         if self._loop.sends_events or self._sees_clipping:
             self._read(fresh)
+
+    def _without_compiled_changes(self, rows: list[int]) -> list[int]:
+        """Clipping inside compiled code can't be seen, so such gradients count as the backward pass left them."""
+        followed = (row for row in rows if row in self._stamps)
+        changed = {row for row in followed if stamp(self._parameters[row].grad) != self._stamps[row]}
+        self._optimizers.clips_unseen |= bool(changed)
+        self.step.unread |= changed - self._read_early
+        return [row for row in rows if row not in changed]
 
     def before_clipping(self, gradients: Sequence[Tensor | None]) -> None:
         if not self._training.is_stepping():

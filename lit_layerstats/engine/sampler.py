@@ -88,18 +88,18 @@ class Sampler:
     def before_manual_backward(self, loss: Tensor) -> None:
         """On any step, as are the next two. `loss` is added to those of the step's earlier passes that still count."""
         with self._guard("keeping the loss"):
-            if self._accumulation.was_discarded(self.planner.view.parameters, self._optimizers.known()):
+            if self._accumulation.was_discarded(self.planner.view.parameters, self._optimizers.silent()):
                 self._trail.discard_losses()
             self._trail.add_loss(loss, (None, None), is_scaled=True)
 
     def after_manual_backward(self) -> None:
         if not self.planner.view.inventory.flat_groups:
             with self._guard("keeping the loss"):
-                self._accumulation.after_backward(self.planner.view.parameters, self._optimizers.known())
+                self._accumulation.after_backward(self.planner.view.parameters, self._optimizers.silent())
 
     def before_step(self, optimizer: object) -> None:
         with self._guard("keeping the loss"):
-            self._optimizers.rates.before_step(optimizer)
+            self._optimizers.before_step(optimizer)
             self._accumulation.end()
             self._trail.keep_losses()
 
@@ -133,7 +133,8 @@ class Sampler:
         carried, self._carried = self._carried, None
         # `watch` starts a run before the user's loop does, so some sources look again when its first step comes.
         is_first = step == self._first_step and not self._loop.sends_events
-        if not (is_sampled or leads_up or (is_first and any(s.sees_first_step for s in self.planner.crew.sources))):
+        is_first = is_first and any(source.sees_first_step for source in self.planner.crew.sources)
+        if not (is_sampled or leads_up or is_first or self._optimizers.is_in_doubt):
             return
         self.planner.refresh()
         crew, view = self.planner.crew, self.planner.view
@@ -178,7 +179,7 @@ class Sampler:
         if is_probe := self._schedule.is_probe(step):
             self._schedule.note_probe(step)
         steps, entries = self._trail.take(step)
-        self._optimizers.awake.clear()
+        self._optimizers.end_sample()
         histograms = self._settings.histograms and may_log
         with self._guard("merging the ranks' summaries") as agreeing:
             if is_uneven and crew.plan.ranks.world_size > 1:
@@ -258,9 +259,10 @@ class Sampler:
         values: exchange.Values = {}
         if lookout is not None:
             recording = lookout.recording
-            recording.step.loss = loss
+            recording.step.loss = loss.detach() if isinstance(loss, Tensor) else loss  # Sources keep the step.
             lookout.tell(lookout.end_batch)
-            lookout.tell(self._check_parameters, lookout, step)
+            if self._schedule.is_sampled(step):
+                lookout.tell(self._check_parameters, lookout, step)
             if recording.began_midway:
                 lookout.tell(self._drop_partial_passes, recording, step)
             lookout.tell(lambda: values.update(recording.finish()))

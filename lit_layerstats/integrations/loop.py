@@ -95,7 +95,7 @@ class Watcher(HasResults, Records):
 
     @property
     def should_stop(self) -> bool:
-        """Whether a finding that `stop_on` names has been made. It turns true after the same step on every rank."""
+        """Whether a finding that `stop_on` names has been made. It turns true at once on all ranks that are in step."""
         return self._should_stop
 
     @outside_the_compiler

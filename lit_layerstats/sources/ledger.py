@@ -12,7 +12,7 @@ from torch import nn
 from lit_layerstats._compat.stand_ins import Attachments, outside_the_compiler
 
 # A recurrent model may be called for each time step. Beyond this many live graphs, further calls share a pass.
-_MOST_OPEN = 16
+_MOST_OPEN = 1024
 
 
 class Standing(IntEnum):
@@ -84,7 +84,7 @@ class Ledger:
         return self._current
 
     def enter(self, *, is_training: bool, outer: nn.Module | None = None) -> Pass:
-        """The pass that a call belongs to. `outer` is the module that is called, if it is one around the layers."""
+        """The pass that a call belongs to. `outer` is the module that is called, if a pass may begin with it."""
         is_repeated = id(outer) in self._called and self._current in self._hooks
         if is_repeated:
             self._settle_dead_graphs()

@@ -25,7 +25,8 @@ class Side(Enum):
 
 
 _PADDING = r"(key_)?pad(ding)?_masks?"
-_LENGTHS = r"lengths|lens"
+_LENGTHS = r"lengths|lens|(?<=_)len(gth)?"
+_LABELS = re.compile(r"label|target|transcript|^(y|ys|tgt|trg)(_|$)")
 _IS_TORCHS = re.compile(r"(src|tgt)_key_padding_mask")
 
 
@@ -134,20 +135,24 @@ class MaskReader:
         lengths: Any = given
         inputs = {str(name): x for name, x in fields.items() if isinstance(x, Tensor) and x.dim() > 1}
         stem = str(key).partition("_")[0]
-        chosen = [x for name, x in inputs.items() if name.startswith(stem)] or inputs.values()
+        named = [x for name, x in inputs.items() if name.startswith(stem)]
+        chosen = named or [x for name, x in inputs.items() if not _LABELS.search(name)]
+        labels = [] if named else [x for name, x in inputs.items() if _LABELS.search(name) and len(x) == len(lengths)]
         if not (width := max((self._padded_length(x, len(lengths)) for x in chosen), default=0)):
             return None
 
         def read() -> Tensor:
             counts = torch.as_tensor(lengths, device=lengths.device if is_tensor else "cpu")
-            # Lengths beyond the input's are of something else, so all positions count.
-            return (torch.arange(width, device=counts.device) < counts[:, None]) | (counts > width).any()
+            # Lengths beyond the input's are of something else, as are those that shorter labels have room for.
+            label_width = max((x.shape[1] for x in labels if x.shape[1] < width - 1), default=-1)
+            is_of_another = (counts > width).any() | (counts <= label_width).all()
+            return (torch.arange(width, device=counts.device) < counts[:, None]) | is_of_another
 
         return Mask(given, read)
 
     def _padded_length(self, x: Tensor, rows: int) -> int:
         """0 for a tensor that is no batch of `rows` sequences."""
-        if x.is_nested:
+        if x.is_nested or x.dim() == 4:  # Nothing says which side of an image is its time.
             return 0
         if len(x) != rows:
             return len(x) if x.shape[1] == rows else 0

@@ -64,6 +64,7 @@ class Passes:
         self._on_error: Any = None
         self._is_in_batch = False
         self._is_in_layer = False
+        self._is_in_call = False
         self._training_leaf: nn.Module | None = None
         self.heard_in = Pass.RECOMPUTATION
         """The pass of the innermost module that is listened in, even while that turns gradients off."""
@@ -122,14 +123,15 @@ class Passes:
             return call(*args, **kwargs)
         is_outer = id(module) in self._outer
         watches = _unchained(self._watches.get(id(module)))
-        forward = self.current(module if is_outer else None)
+        forward = self.current(module if is_outer or not self._is_in_call else None)
         is_counted = forward is not None and forward is not Pass.RECOMPUTATION
         begins_batch = is_counted and id(module) in self._argument_names and not self._is_in_batch
-        state = self.heard_in, self._is_in_batch, self._is_in_layer
+        state = self.heard_in, self._is_in_batch, self._is_in_layer, self._is_in_call
         entered: list[tuple[Reader, Callable[[], object]]] = []
         restore_modes = modes_restorer() if id(module) in self._listened_in else None
         try:
             self._is_in_layer |= not is_outer
+            self._is_in_call = True
             if id(module) in self._listened_in:
                 self.heard_in = forward or Pass.RECOMPUTATION  # That stands for any pass that doesn't count.
             if begins_batch:
@@ -145,7 +147,7 @@ class Passes:
                 self._on_error()
             raise
         finally:
-            self.heard_in, self._is_in_batch, self._is_in_layer = state
+            self.heard_in, self._is_in_batch, self._is_in_layer, self._is_in_call = state
             for reader, leave in reversed(entered):
                 self.observe(reader, leave)
         if forward is not None:
@@ -202,7 +204,7 @@ class Passes:
                 raise
 
     def current(self, outer: nn.Module | None = None) -> Pass | None:
-        """The pass that is under way; None for one that can't count. `outer` is about to be called, around layers."""
+        """The pass that is under way; None for one that can't count. A pass may begin with a call of `outer`."""
         if not self.attachments.is_training_thread() or autograd.is_being_recorded():
             return None
         if is_in_graph_task():

@@ -1,5 +1,7 @@
 """What loops do between the backward pass and the next one: to gradients, to rates, and to the optimizer itself."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -242,3 +244,69 @@ def test_an_attack_after_the_optimizers_step_is_no_part_of_it():
         watcher.step()
     assert_describes(watcher.latest, {stem: by_hand()[stem] for stem in ("layer_1/act/", "model/grad/")})
     assert list(load_scalars(".").loss) == [loss.item()]
+
+
+def test_a_schedule_that_begins_after_the_last_sample_has_the_rates_that_were_used():
+    model, optimizer = fresh()
+    schedulers = []
+
+    def choose(step):
+        if step == 20:
+            schedulers.append(ExponentialLR(optimizer, 0.5))
+        return optimizer
+
+    used, stored = rates_of(model, optimizer, choose, lambda step: [each.step() for each in schedulers])
+    assert stored == used
+
+
+def test_an_optimizer_that_is_made_and_never_used_gives_no_rate():
+    model = Scored()
+    optimizer, unused = torch.optim.SGD(model.parameters(), 1e-3), []
+
+    def choose(step):
+        if step == 20:
+            unused.append(torch.optim.SGD(model.parameters(), 1.0))
+        return optimizer
+
+    _, stored = rates_of(model, optimizer, choose)
+    assert (np.nanmax(stored), stored[21:]) == (1e-3, [1e-3] * 3)
+
+
+def test_clipping_inside_compiled_code_comes_after_the_gradients_are_read():
+    model = Scored()
+    optimizer, clip = torch.optim.SGD(model.parameters(), 0.0), torch.compile(clip_grad_norm_, backend="eager")
+    with watch(model, optimizer) as watcher:
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(**BATCHES[0]).loss.backward()
+            clip(list(model.parameters()), 1e-3)
+            optimizer.step()
+            watcher.step()
+            assert_describes(watcher.latest, gradients_by_hand())
+
+
+def test_the_graph_of_a_loss_is_not_kept():
+    model, optimizer = fresh()
+    with watch(model, optimizer) as watcher:
+        (loss := model(**BATCHES[0]).loss).backward()
+        optimizer.step()
+        watcher.step(loss)
+        reference = weakref.ref(loss)
+        del loss
+        assert reference() is None
+
+
+@pytest.mark.parametrize("is_method", [False, True])
+def test_unused_passes_are_left_out_of_a_long_episode(is_method):
+    net = Task().net
+    run = net.forward if is_method else net
+    ids = BATCHES[0]["input_ids"]
+    with watch(net, optimizer := adamw(net.parameters()), checks=False) as watcher:
+        outputs = []
+        for _ in range(20):
+            outputs.append(run(ids[:1]))
+            run(ids).detach()
+        torch.cat(outputs).sum().backward()
+        optimizer.step()
+        watcher.step()
+    assert watcher.latest["layer_1/act/size"] == 20 * 6 * 9

@@ -194,6 +194,14 @@ def test_lengths_count_the_last_dimension_of_a_channels_first_input_and_no_short
     assert [values[f"layer_{layer}/act/size"] / WIDTH for layer in range(3)] == [7, 7, 9]
 
 
+@pytest.mark.parametrize(("name", "real"), [("lengths", 15), ("seq_len", 5)])
+def test_lengths_that_may_be_those_of_the_labels_mask_no_input(name, real):
+    model, x, labels = Blocks(), inputs(real_of(FULL)), torch.ones(3, 2, dtype=torch.long)
+    others = {"labels": labels} if name == "lengths" else {}
+    values, _ = one_step(model, lambda: model(x, **others, **{name: torch.tensor([2, 1, 2])}).sum(), stats="all")
+    assert values["layer_1/act/size"] == real * WIDTH
+
+
 class Checkpointed(Blocks):
     def forward(self, x, attention_mask):
         for layer in self.layers:
