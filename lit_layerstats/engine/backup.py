@@ -10,7 +10,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from lit_layerstats._compat.autograd import is_being_recorded
 from lit_layerstats.engine import trail
+from lit_layerstats.engine.rates import Rate
 from lit_layerstats.snapshot.evidence import Floats, Trail
 from lit_layerstats.sources.agreement import Ranks, post, read_posts
 from lit_layerstats.summary.deferred import resolve
@@ -149,6 +150,8 @@ class Backup:
         entries = [entry for entry in entries if entry.step > self._delivered]
         if not entries:
             return self._own[:0]
+        # The next sample may show such a rate to be wrong, and what has been written can't be taken back.
+        entries = [replace(entry, rate=Rate(np.nan)) if entry.rate.has_no_sign else entry for entry in entries]
         steps = range(entries[0].step, entries[-1].step + 1)
         packed = trail.pack(steps, entries, ranks, torch.device("cpu"))
         totals, counts, maxima = (torch.as_tensor(each, device="cpu").double().numpy() for each in packed)

@@ -154,7 +154,9 @@ class Optimizers:
         elif not self.rates.present.is_seen:
             in_use = [optimizer for optimizer in self.known() if optimizer not in self._replaced]
             likely = [each for each in moved if not each.state and each in in_use and self._may_step_unseen(each)]
-            self.rates.end_unseen_step(certain + likely or in_use, is_guess=bool(likely) or not certain)
+            stepping = certain + likely
+            is_guess = bool(likely) or not certain
+            self.rates.end_unseen_step(stepping or in_use, is_guess=is_guess, has_no_sign=not stepping)
 
     def _may_step_unseen(self, optimizer: Any) -> bool:
         return _keeps_no_state(optimizer) or optimizer in self.announced

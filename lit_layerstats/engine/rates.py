@@ -25,6 +25,8 @@ class Rate:
     """Whether it was read just as an optimizer stepped."""
     is_guess: bool = False
     """Whether nothing has shown for certain which optimizer stepped."""
+    has_no_sign: bool = False
+    """Whether no known optimizer seems to have stepped at all. An unknown one may have."""
     is_in_ramp: bool = False
     """Whether the rate changed in this step and in one beside it."""
 
@@ -61,10 +63,11 @@ class Rates:
         if id(optimizer) in self._at_start:
             self._scheduled_late = self.present.is_seen
 
-    def end_unseen_step(self, optimizers: Sequence[Any], *, is_guess: bool) -> None:
+    def end_unseen_step(self, optimizers: Sequence[Any], *, is_guess: bool, has_no_sign: bool) -> None:
         """`optimizers` are those that seem to have stepped."""
         rate = self._with_both_ends(optimizers)
         rate.is_guess = is_guess
+        rate.has_no_sign = has_no_sign
         if rate.has_changed and self._pending and self._pending[-1].has_changed:
             rate.is_in_ramp = True
             self._pending[-1].is_in_ramp = True

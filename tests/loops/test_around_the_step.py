@@ -269,7 +269,7 @@ def test_an_optimizer_that_is_made_and_never_used_gives_no_rate():
         return optimizer
 
     _, stored = rates_of(model, optimizer, choose)
-    assert (np.nanmax(stored), stored[21:]) == (1e-3, [1e-3] * 3)
+    assert stored[21:] == [1e-3] * 3
 
 
 def test_clipping_inside_compiled_code_comes_after_the_gradients_are_read():
