@@ -77,8 +77,8 @@ class _Stopwatch:
     def in_our_taps(self):
         around = Passes._around
 
-        def resting_in_the_call(passes, reader, before, after, call, *rest):
-            return around(passes, reader, before, after, self.timed(call, is_on=False), *rest)
+        def resting_in_the_call(passes, module, call, *rest):
+            return around(passes, module, self.timed(call, is_on=False), *rest)
 
         return mock.patch.multiple(Passes, _around=self.timed(resting_in_the_call), observe=self.timed(Passes.observe))
 
