@@ -13,6 +13,9 @@ from lit_layerstats._compat.features import Feature, ones
 from lit_layerstats._compat.listening import is_any_mode_on, unheard
 from lit_layerstats._compat.stand_ins import GRAPH_TASKS
 
+# The public one makes an object, which shows at every tap.
+_set_grad_enabled = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
+
 
 def is_being_recorded() -> bool:
     """Whether ops are going into a trace or a CUDA graph, where ours would be replayed with the user's."""
@@ -47,11 +50,11 @@ def without_gradients(function: Callable[..., object], *arguments: Any) -> None:
     """Call `function` as under `no_grad`, which Ctrl-C leaves on if it comes just as that is being entered or left."""
     has_gradients = torch.is_grad_enabled()
     try:
-        torch.set_grad_enabled(False)
+        _set_grad_enabled(False)
         function(*arguments)
-        torch.set_grad_enabled(has_gradients)
+        _set_grad_enabled(has_gradients)
     except BaseException:
-        torch.set_grad_enabled(has_gradients)
+        _set_grad_enabled(has_gradients)
         raise
 
 

@@ -76,7 +76,7 @@ class Backup:
 
     def add(self, entry: trail.Entry) -> None:
         self._last_step = entry.step
-        if not self._on_device and all(isinstance(each, Tensor) and each.is_cpu for each in entry.scalars()):
+        if not self._on_device and all(getattr(each, "is_cpu", False) for each in entry.scalars()):
             self._waiting.append(_Stretch([entry]))
             return
         self._on_device.append(entry)

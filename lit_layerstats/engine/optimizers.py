@@ -77,10 +77,19 @@ class Optimizers:
         is_loops_own = any(optimizer is own for own in self._loop.optimizers())
         return (self._loop.announces_every_step and is_loops_own) or optimizer in self.announced
 
+    def start_step(self) -> None:
+        self.rates.start_step(() if self._loop.announces_every_step else self.known())
+
     def before_step(self, optimizer: Any) -> None:
         """The loop tells of this step, as it will of the optimizer's others, sampled or not."""
-        self._told_of.add(optimizer)
         self.rates.before_step(optimizer)
+        if not self._loop.announces_every_step:
+            self._told_of.add(optimizer)
+        if self._found:  # They work behind the loop's own, as Pyro's do.
+            own = self._loop.optimizers()
+            for found in self.known()[len(own) :]:
+                if found not in self._replaced and found not in self._told_of:
+                    self.rates.before_step(found)
 
     def silent(self) -> list[Any]:
         """Those that may step on an unsampled step with no word from the loop."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from torch import Tensor
 
 from lit_layerstats._compat.modules import STORE, fingerprint
 from lit_layerstats._guard import Guard
@@ -99,6 +100,12 @@ class Planner:
 
         With `rows`, the latter counts only for those.
         """
+        if rows is not None and self.view.is_plain:
+            parameters = self.view.parameters
+            # One that had been replaced would have no gradient. This is far cheaper than a walk over the modules.
+            are_in_use = all(each.grad is not None or not each.requires_grad for each in parameters)
+            if are_in_use and list(map(Tensor.numel, parameters)) == self.view.layout.sizes.tolist():
+                return False
         if self._marks_of_model() == self._marks:
             return False
         inventory = take_inventory(self._loop.model())

@@ -50,7 +50,7 @@ class Rates:
 
     def start_step(self, optimizers: Sequence[Any]) -> None:
         self._at_start = {id(optimizer): largest_rate([optimizer]) for optimizer in optimizers}
-        self.present = Rate(_largest(self._at_start.values()))
+        self.present = Rate(_largest(self._at_start.values()) if optimizers else math.nan)
         self._scheduled_late = None
 
     def before_step(self, optimizer: Any) -> None:

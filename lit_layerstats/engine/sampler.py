@@ -66,10 +66,9 @@ class Sampler:
 
     def start_batch(self, step: int, batch: object, position: Position, on_error: Callable[[], None]) -> None:
         if step != self._step:
-            with self._guard("keeping the loss"):
-                self._optimizers.rates.start_step(self._optimizers.known())
+            with self._guard("preparing a step"):
+                self._optimizers.start_step()
                 self._accumulation.end()
-            with self._guard("preparing a sampled step"):
                 self._start_step(step)
         if self._settings.keeps_trail:
             with self._guard("keeping the loss"):
@@ -100,8 +99,9 @@ class Sampler:
     def before_step(self, optimizer: object) -> None:
         with self._guard("keeping the loss"):
             self._optimizers.before_step(optimizer)
-            self._accumulation.end()
-            self._trail.keep_losses()
+            if not self._loop.announces_every_step:
+                self._accumulation.end()
+                self._trail.keep_losses()
 
     @property
     def has_started(self) -> bool:

@@ -125,7 +125,7 @@ class TrailKeeper:
 
 def _for_tables(scalar: Tensor) -> MaybeDeferred:
     """A scalar on mps comes to the host with the next sample's results."""
-    return defer_move(scalar, table_device(scalar.device))
+    return defer_move(scalar, table_device(scalar.device)) if scalar.is_mps else scalar
 
 
 Packed = tuple[Buffer, Buffer, Buffer]

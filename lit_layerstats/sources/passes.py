@@ -123,16 +123,17 @@ class Passes:
             return call(*args, **kwargs)
         is_outer = id(module) in self._outer
         watches = _unchained(self._watches.get(id(module)))
+        is_listened_in = id(module) in self._listened_in
         forward = self.current(module if is_outer or not self._is_in_call else None)
         is_counted = forward is not None and forward is not Pass.RECOMPUTATION
         begins_batch = is_counted and id(module) in self._argument_names and not self._is_in_batch
         state = self.heard_in, self._is_in_batch, self._is_in_layer, self._is_in_call
         entered: list[tuple[Reader, Callable[[], object]]] = []
-        restore_modes = modes_restorer() if id(module) in self._listened_in else None
+        restore_modes = modes_restorer() if is_listened_in else None
         try:
             self._is_in_layer |= not is_outer
             self._is_in_call = True
-            if id(module) in self._listened_in:
+            if is_listened_in:
                 self.heard_in = forward or Pass.RECOMPUTATION  # That stands for any pass that doesn't count.
             if begins_batch:
                 self._begin_batch(self._argument_names[id(module)], args, kwargs)
