@@ -54,6 +54,8 @@ class Recording:
         self._read_early: set[int] = set()
         self._accumulation = Accumulation()
         self._kept_losses = 0
+        self._has_stepped_in_backward = False
+        self._has_stepped_after_backward = False
         self.losses: list[Tensor] = []
         """What was differentiated, in a loop that doesn't tell."""
         self.stepping: list[Any] = []
@@ -102,6 +104,7 @@ class Recording:
     def before_backward(self, loss: Tensor | None) -> None:
         """`loss` is None for a pass that the loop doesn't call its own."""
         self._loss = loss
+        self._has_stepped_in_backward = False
         self.step.passes.attachments.is_in_backward = True
         if loss is not None and not loss.is_meta:
             self._loop.device_of_loss = loss.device
@@ -128,7 +131,7 @@ class Recording:
         self._stamps = {row: stamp(self._parameters[row].grad) for row in earlier}
         self._compiled_calls = self.step.passes.attachments.compiled_calls
         changed = [row for row, now in self._stamps.items() if now != earlier[row]]
-        is_ours = bool(changed) or self._loop.sends_events
+        is_ours = bool(changed) or self._loop.sends_events or self._has_stepped_in_backward
         self.step.passes.ledger.end_backward(has_added=is_ours or not self._training.view.is_plain)
         self.each(lambda source: source.after_backward(loss if is_ours else None))
         if is_ours and loss is not None and not self._loop.sends_events and not self.has_final_passes:
@@ -257,6 +260,8 @@ class Recording:
         self._accumulation.end()
         self.step.passes.ledger.keep()
         self._kept_losses = len(self.losses)
+        self._has_stepped_in_backward = self.step.passes.attachments.is_in_backward
+        self._has_stepped_after_backward = self.had_backward and not self._has_stepped_in_backward
 
     def _settle_rows(self) -> None:
         """Sort the tensors that no announced optimizer has stepped into stepped, idle and unowned ones."""
@@ -290,8 +295,9 @@ class Recording:
     def finish(self) -> dict[Channel, Buffer]:
         """What the sources have read. The channels of a source that failed are left out."""
         self._settle_rows()
-        if self._announced and len(self._announced) == len(self._training.optimizers) and not self.unowned():
-            self._discard_passes()
+        have_all_stepped = len(self._announced) == len(self._training.optimizers) and not self.unowned()
+        if have_all_stepped and self._has_stepped_after_backward:
+            self._discard_passes()  # Any that came after the step, such as an attack's.
         self.each(lambda source: source.end_step())
         # Only after all sources have queued their work, so that the results from mps come in one copy.
         self.each(_resolve_channels)

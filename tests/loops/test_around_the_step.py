@@ -310,3 +310,20 @@ def test_unused_passes_are_left_out_of_a_long_episode(is_method):
         optimizer.step()
         watcher.step()
     assert watcher.latest["layer_1/act/size"] == 20 * 6 * 9
+
+
+def test_optimizers_that_step_inside_the_backward_pass_keep_its_loss_and_gradients():
+    def step_at_once(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    model = Scored()
+    optimizers = {parameter: torch.optim.SGD([parameter], 0.0) for parameter in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(step_at_once)
+    with watch(model, optimizers, history=True) as watcher:
+        for _ in range(2):
+            (loss := model(**BATCHES[0]).loss).backward()
+            watcher.step()
+    assert_describes(watcher.latest, {stem: by_hand()[stem] for stem in ("layer_1/act/", "model/grad/")})
+    assert list(load_scalars(".").loss) == [loss.item()] * 2
