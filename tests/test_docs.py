@@ -105,7 +105,13 @@ def test_a_pages_commands_run_as_written(name):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.usefixtures("with_commands")
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.exhaustive] * (path.stem == "k_shot_sweep"))
+        for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+    ],
+)
 def test_a_notebook_runs_and_draws(path):
     notebook = NotebookClient(nbformat.read(path, 4), timeout=1200).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
