@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 from lit_layerstats import BatchMonitor, load_history
 from tests.callbacks.test_deepspeed import Compensated, options
-from tests.models import Task, assert_same_steps, examples, full_monitor, loader, logged, trainer
+from tests.models import Task, assert_same_steps, examples, full_monitor, loader, logged, trainer, with_warnings
 from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.deepspeed
@@ -60,7 +60,9 @@ def test_steps_run_across_epochs(stage):
 def fit_and_resume(folder):
     saver = ModelCheckpoint(folder, filename="saved")
     first = fit(2, 2, full_monitor(history=True, dirpath=folder / "history"), saver, enable_checkpointing=True)
-    second = fit(2, 4, full_monitor(history=True, dirpath=folder / "history"), checkpoint=folder / "saved.ckpt")
+    watcher = full_monitor(history=True, dirpath=folder / "history")
+    second, said = with_warnings(lambda: fit(2, 4, watcher, checkpoint=folder / "saved.ckpt"))
+    assert ["abandons step 3" in message for message in said] == [True] * second.is_global_zero
     return values_of(first), values_of(second)
 
 
