@@ -3,6 +3,7 @@
 from itertools import count
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lit_layerstats._compat.features import Feature, ones
@@ -34,6 +35,11 @@ def version(tensor: Any) -> int:
         return next(_NEW_NUMBERS)
     local: Tensor = getattr(tensor, "_local_tensor", tensor)
     return 0 if tensor.is_inference() else tensor._version + local._version
+
+
+def stamp(tensor: Any) -> tuple[int, int]:
+    """It differs once the tensor has been replaced or changed in place."""
+    return (0, 0) if tensor is None or torch.nn.parameter.is_lazy(tensor) else (id(tensor), version(tensor))
 
 
 def _test_versions() -> bool:

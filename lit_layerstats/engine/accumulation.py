@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lit_layerstats._compat.tensors import version
+from lit_layerstats._compat.tensors import stamp
 from lit_layerstats.engine.optimizers import activity
 from lit_layerstats.sources.shards import local_part
 
@@ -56,8 +55,3 @@ def has_gradients(parameters: Sequence[Tensor]) -> bool:
     """It waits for the device unless they are all None, since a gradient may have been set to zero in place."""
     gradients = (local_part(each.grad) for each in parameters if each.grad is not None)
     return any(gradient.is_sparse or gradient.any() for gradient in gradients)
-
-
-def stamp(tensor: Any) -> tuple[int, int]:
-    """It differs once the tensor has been replaced or changed in place."""
-    return (0, 0) if tensor is None or torch.nn.parameter.is_lazy(tensor) else (id(tensor), version(tensor))

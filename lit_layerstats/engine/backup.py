@@ -140,7 +140,9 @@ class Backup:
                 self._own = self._own[:0]
             for stretch in _consecutive(rows):
                 self._delivered = max(self._delivered, int(stretch[-1, 0]))
-                totals, counts, maxima = stretch[:, 1], stretch[:, 2], stretch[:, 3:].T.ravel()
+                totals = stretch[:, 1]
+                counts = stretch[:, 2]
+                maxima = stretch[:, 3:].T.ravel()
                 self._deliver(trail.unpack(int(stretch[-1, 0]), totals, counts, maxima, ranks.world_size))
 
     def _rows_that_arrived(self, ranks: Ranks) -> Floats:

@@ -1,12 +1,10 @@
 """Attaches a recording to the model and to torch, to see the events that its loop doesn't send."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from lit_layerstats._compat.autograd import is_being_recorded
 from lit_layerstats._compat.optimizing import watch_clipping, watch_schedulers
@@ -16,7 +14,6 @@ from lit_layerstats.engine.loop import Loop
 from lit_layerstats.engine.optimizers import Optimizers, may_move_before_closure
 from lit_layerstats.engine.recording import Recording
 from lit_layerstats.sources.base import Source
-from lit_layerstats.sources.model_view import ModelView
 
 # One optimizer may step several times in one step of the loop: a WGAN's critic does so up to 100 times. After more
 # steps than that, the user has most likely forgotten `watcher.step()`, and everything is taken off the model.
@@ -62,7 +59,7 @@ class Lookout:
             recording.before_changes()
             self._on_batch(batch)
         else:
-            passes.follow_calls(self._on_batch, _outer_modules(self._training.view), self.on_error)
+            passes.follow_calls(self._on_batch, self._training.view.outer_modules, self.on_error)
         is_searching |= bool(recording.unowned()) or self._optimizers.has_adopted
         looks_itself = is_searching or not self._loop.announces_every_step
         watch_clipping(attachments, partial(self.tell, recording.before_clipping))
@@ -124,11 +121,11 @@ class Lookout:
         """An optimizer that is given a closure has its gradients only once that has run."""
         if not self._passes.attachments.is_training_thread():
             return None
-        if callable(kwargs.get("closure")) or (len(args) > 1 and callable(args[1])):
-            self.tell(self.recording.before_closure, optimizer)
         if callable(kwargs.get("closure")):
+            self.tell(self.recording.before_closure, optimizer)
             return args, kwargs | {"closure": partial(self._run_closure, optimizer, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
+            self.tell(self.recording.before_closure, optimizer)
             return (args[0], partial(self._run_closure, optimizer, args[1]), *args[2:]), kwargs
         self._announce(optimizer)
         return None
@@ -159,14 +156,3 @@ class Lookout:
             self._optimizers.scaler = self._optimizers.scaler or scaler
             self._training.has_unseen_scale = True
             self.recording.step.unread.update(rows, self.recording.unowned())
-
-
-def _outer_modules(view: ModelView) -> dict[nn.Module, tuple[str, ...]]:
-    """The model and the modules around its hidden layers, each with the names of its positional arguments."""
-    forwards = ((module, inspect.getattr_static(type(module), "forward")) for module in view.outer_modules)
-    return {module: _argument_names(forward) for module, forward in forwards}
-
-
-def _argument_names(forward: Any) -> tuple[str, ...]:
-    code = getattr(inspect.unwrap(forward), "__code__", None)
-    return () if code is None else code.co_varnames[1 : code.co_argcount]

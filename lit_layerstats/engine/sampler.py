@@ -66,9 +66,10 @@ class Sampler:
 
     def start_batch(self, step: int, batch: object, position: Position, on_error: Callable[[], None]) -> None:
         if step != self._step:
-            with self._guard("preparing a step"):
+            self._accumulation.end()
+            with self._guard("keeping the loss"):
                 self._optimizers.start_step()
-                self._accumulation.end()
+            with self._guard("preparing a sampled step"):
                 self._start_step(step)
         if self._settings.keeps_trail:
             with self._guard("keeping the loss"):
@@ -255,7 +256,9 @@ class Sampler:
                     values[channel] = value
 
     def _finish(self, step: int, loss: Tensor | float | None) -> exchange.Values:
-        lookout, crew, seen = self.lookout, self.planner.crew, None
+        lookout = self.lookout
+        crew = self.planner.crew
+        seen = None
         values: exchange.Values = {}
         if lookout is not None:
             recording = lookout.recording

@@ -133,7 +133,9 @@ class BatchMasks:
         """The mask or the lengths among `fields` that are for `stack`. Masks come before lengths."""
         names = [name for name, value in fields.items() if value is not None and side_of(name) is not None]
         names.sort(key=lambda name: "pad" not in name)
-        for side in self._sides(stack, {side_of(name) for name in names if "pad" in name}) if names else ():
+        if not names:
+            return None
+        for side in self._sides(stack, {side_of(name) for name in names if "pad" in name}):
             for name in (name for name in names if side_of(name) is side):
                 if "pad" in name and name in self._by_name and self._by_name[name].given is fields[name]:
                     return self._by_name[name]

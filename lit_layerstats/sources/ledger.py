@@ -142,9 +142,10 @@ class Ledger:
         backward, self._backward = self._backward, None
         if backward is not None:
             backward.joined = self._accumulated_backward if has_added else self._groups[Standing.EVALUATION]
-        for forward in reached if has_added else ():
-            if forward.group.standing is not Standing.TRAINED:
-                forward.group.joined = self._accumulated
+        if has_added:
+            for forward in reached:
+                if forward.group.standing is not Standing.TRAINED:
+                    forward.group.joined = self._accumulated
         self._settle_dead_graphs()
 
     def keep(self) -> None:

@@ -1,6 +1,5 @@
 """The padding masks that the model's own modules are given, wherever those were made."""
 
-import inspect
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from lit_layerstats.sources.base import Merged, Plan, Reading, Request, Source
 from lit_layerstats.sources.channel import Merge
 from lit_layerstats.sources.mask_reading import MaskReader
 from lit_layerstats.sources.model_view import ModelView
-from lit_layerstats.sources.passes import Pass, main_tensor
+from lit_layerstats.sources.passes import Pass, argument_names, main_tensor
 from lit_layerstats.summary.deferred import defer_move
 
 _MASKED_SOURCES = {"act", "act_grad", "attn", "logits", "routing"}
@@ -75,7 +74,7 @@ class Padding(Source):
             return
         args, kwargs = arguments
         if path not in self._names:
-            self._names[path] = _argument_names(module)
+            self._names[path] = argument_names(module)
         fields = dict(zip(self._names[path], args, strict=False)) | kwargs
         stacks = self._stacks[path]
         if path in self._firsts:
@@ -106,12 +105,6 @@ class Padding(Source):
             )
         includes_padding = merged[self._doubt][0] > 0 or merged[self._is_lost][0] > 0
         return Reading(inexact=_MASKED_SOURCES if includes_padding else ())
-
-
-def _argument_names(module: nn.Module) -> tuple[str, ...]:
-    forward = inspect.getattr_static(type(module), "forward")
-    code = getattr(inspect.unwrap(forward), "__code__", None)
-    return () if code is None else code.co_varnames[1 : code.co_argcount]
 
 
 def _is_same(query: object, key: object) -> bool:

@@ -1,5 +1,6 @@
 """Shows sources the calls of modules, and tells them which forward pass each call is part of."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -107,15 +108,15 @@ class Passes:
             self.attachments.add_listener(self._listener, self._training.view.inventory.every_module)
         return self._listener
 
-    def follow_calls(self, on_batch: Any, modules: Mapping[nn.Module, tuple[str, ...]], on_error: Any) -> None:
-        """Take the arguments of whichever of `modules` is called first for the batch, given their names."""
+    def follow_calls(self, on_batch: Any, modules: Iterable[nn.Module], on_error: Any) -> None:
+        """Take the arguments of whichever of `modules` is called first for the batch."""
         if not TAPS.works():
             return
         self._on_batch = on_batch
         self._on_error = on_error
-        for module, names in modules.items():
+        for module in modules:
             self._tapped(module)
-            self._argument_names[id(module)] = names
+            self._argument_names[id(module)] = argument_names(module)
 
     def _around(self, module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
         """`call` is made from this very frame, since each further one would count against the recursion limit."""
@@ -265,6 +266,13 @@ def _unchained(last: _Watch | None) -> list[_Watch]:
         watches.append(last)
         last = last.earlier
     return watches
+
+
+def argument_names(module: nn.Module) -> tuple[str, ...]:
+    """Those of the positional arguments of its `forward`."""
+    forward = inspect.getattr_static(type(module), "forward")
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return () if code is None else code.co_varnames[1 : code.co_argcount]
 
 
 def main_tensor(value: object) -> Tensor | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_layerstats._compat.tensors import version
+from lit_layerstats._compat.tensors import stamp
 from lit_layerstats.probes.pieces import even_sample
 from lit_layerstats.sources.base import Merged, Plan, Reading, Source
 from lit_layerstats.sources.channel import Merge
@@ -56,12 +56,12 @@ class Leftovers(Source):
             else:
                 values = gradient.coalesce().values() if gradient.is_sparse else local_part(gradient)
                 is_left = defer_move((even_sample(values, _ELEMENTS) != 0).any(), self.plan.device)
-                self._before[row] = id(gradient), version(gradient)
+                self._before[row] = stamp(gradient)
             self._never_clear[row] = is_left if earlier is None else apply(torch.logical_and, earlier, is_left)
 
     def after_backward(self, loss: Tensor | None) -> None:
-        for row, stamp in self._before.items():
-            if (gradient := self._gradient(row)) is not None and (id(gradient), version(gradient)) != stamp:
+        for row, before in self._before.items():
+            if (gradient := self._gradient(row)) is not None and stamp(gradient) != before:
                 self._added_to[row] = weakref.ref(gradient)
         self._before = {}
 
