@@ -13,7 +13,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.manual import PAGES, ROOT, blocks, run_python, run_shell, write_files
+from tests.manual import DOCS, PAGES, ROOT, blocks, run_python, run_shell, write_files
 
 
 @pytest.fixture
@@ -57,12 +57,13 @@ def test_links_lead_somewhere(page):
 
 def test_every_shell_block_has_a_test():
     """tests/test_install.py runs the README's."""
-    languages = {page.name: {language for language, _ in blocks(page)} - {"python", "yaml", "text"} for page in PAGES}
-    assert {name: own for name, own in languages.items() if own} == {name: {"bash"} for name in ["README.md", *PRINTED]}
+    languages = {page: {language for language, _ in blocks(page)} - {"python", "yaml", "text"} for page in PAGES}
+    tested = [ROOT / "README.md", *(DOCS / name for name in PRINTED)]
+    assert {page: others for page, others in languages.items() if others} == {page: {"bash"} for page in tested}
 
 
 def make_two_runs():
-    run_python(ROOT / "README.md", ROOT / "docs/comparing.md")
+    run_python(ROOT / "README.md", DOCS / "comparing.md")
 
 
 def make_checkpoints():
@@ -81,7 +82,7 @@ def make_the_table():
     subprocess.run([sys.executable, "docstrings.py"], check=True)
 
 
-# For each page with commands, what they need beforehand, and patterns of what they print.
+# For each page with commands, by its path in docs/: what they need beforehand, and patterns of what they print.
 PRINTED = {
     "comparing.md": (make_two_runs, ["layer_1", "exit status 1"]),
     "report.md": (make_two_runs, ["report.html", "both.html"]),
@@ -106,7 +107,7 @@ def test_a_pages_commands_run_as_written(name):
     prepare, patterns = PRINTED[name]
     write_files()
     prepare()
-    printed = run_shell(ROOT / "docs" / name)
+    printed = run_shell(DOCS / name)
     assert [pattern for pattern in patterns if not re.search(pattern, printed)] == [], printed
     shutil.rmtree("checkpoints", ignore_errors=True)  # Gigabytes, which pytest would keep.
 
