@@ -18,7 +18,13 @@ from tests.ranks import run_on_ranks
 # The package's own ways to import by name.
 IMPORTERS = {"import_module", "require", "library"}
 # The packages whose distribution has another name.
-DISTRIBUTIONS = {"PIL": "pillow", "hydra": "hydra-core", "sklearn": "scikit-learn", "yaml": "PyYAML"}
+DISTRIBUTIONS = {
+    "PIL": "pillow",
+    "hydra": "hydra-core",
+    "markdown_it": "markdown-it-py",
+    "sklearn": "scikit-learn",
+    "yaml": "PyYAML",
+}
 
 
 def imported_by(node):
