@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.launch.commands import BAD_LINE, NANOGPT, report_of
-from tests.manual import ROOT, run_shell, shell_of, write_files
+from tests.manual import ROOT, blocks, shell_of, write_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.xdist_group("install")]
 FIT = """
@@ -40,9 +40,9 @@ assert watcher.latest["model/grad/size"] == 60
 """
 
 
-def run(*arguments, fails=False):
-    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, check=False)
-    assert bool(done.returncode) == fails, done.stderr
+def run(*arguments, fails=False, **options):
+    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, check=False, **options)
+    assert bool(done.returncode) == fails, done.stdout + done.stderr
     return done.stderr if fails else done.stdout
 
 
@@ -120,9 +120,8 @@ def test_the_readmes_commands_run_as_written(commands, sources):
         "PIP_CONSTRAINT": str(ROOT / "constraints.txt"),
     }
     environment |= {"VENV": str(venv), "PYTEST_ADDOPTS": "tests/cli/test_summarize.py", "MAKEFLAGS": ""}
-    printed = run_shell(ROOT / "README.md", cwd=sources["clone"], env=os.environ | environment)
-    assert ("divided 0 by 0, for row 5" in printed, "No findings" in printed, " passed" in printed) == (
-        True,
-        True,
-        True,
-    )
+    # tests/test_tutorial.py runs the sweep.
+    shell = [code for language, code in blocks(ROOT / "README.md") if language == "bash" and "-train" not in code]
+    printed = run("bash", "-ec", "".join(shell), cwd=sources["clone"], env=os.environ | environment)
+    expected = ["divided 0 by 0, for row 5", "No findings", " passed"]
+    assert [text for text in expected if text not in printed] == []
