@@ -66,7 +66,7 @@ def save_pictures(folder: Path, chromium: str) -> None:
             screenshot = take_screenshot(browser, folder / picture.report, picture.last_element)
             path = Path(__file__).with_name(picture.name)
             # A palette makes the file a third of the size.
-            screenshot.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+            screenshot.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE, kmeans=1).save(path, optimize=True)
             print(f"{path}: {path.stat().st_size // 1000} kB")
 
 
