@@ -54,9 +54,10 @@ def analyze_batch(
     context_labels: bool = False,
     keys: Mapping[str, Key] | None = None,
 ) -> BatchReport:
-    """Describe a padded, packed or multi-sequence batch of tokens, and report what is wrong with it.
+    """Find what is wrong with a language model's batch, such as labels on padding or labels that are shifted twice.
 
-    What isn't given comes from the tokenizer or the batch; a check that still lacks something is listed as not run.
+    The batch may be padded or packed. A convention that you don't give comes from the tokenizer or from the batch. A
+    check that still lacks one is listed under `not_run`. See docs/batches.md.
 
     Args:
         batch: A dict, `BatchEncoding` or dataclass, on any device. It is not changed.
@@ -68,11 +69,18 @@ def analyze_batch(
         objective: "causal" (the model shifts the labels), "causal_shifted", "masked", "seq2seq" or "token".
         position_start: The position of a sequence's first token.
         context_labels: Whether the first `context_len` tokens may be targets.
-        keys: The batch's own key for a role, as in `{"input_ids": "tokens"}`.
+        keys: The names that your batch uses, as in `{"input_ids": "tokens"}`.
 
-    >>> report = analyze_batch({"input_ids": [[5, 6, 7]], "labels": [[6, 7, -100]]}, objective="causal")
-    >>> [problem.code for problem in report.problems]
-    ['double_shift']
+    Returns:
+        A `BatchReport`. Print it to see the batch and its problems.
+
+    Example:
+        These labels are shifted already, and a causal model would shift them again:
+
+        >>> from lit_layerstats import analyze_batch
+        >>> report = analyze_batch({"input_ids": [[5, 6, 7]], "labels": [[6, 7, -100]]}, objective="causal")
+        >>> [problem.code for problem in report.problems]
+        ['double_shift']
     """
     arguments = {name: value for name, value in locals().items() if name != "batch"}
     view = View(batch, conventions_of(arguments))

@@ -60,27 +60,44 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class BatchReport:
-    """What is in a batch and what is wrong with it. It prints as tables, with one row's tokens below them."""
+    """What is in a batch of tokens, and what is wrong with it.
+
+    Get one from `analyze_batch` or `check_isolation`. It prints as tables, with the tokens of one row below them.
+
+    Example:
+        >>> from lit_layerstats import analyze_batch
+        >>> batch = {"input_ids": [[5, 6, 0, 0]], "attention_mask": [[1, 1, 0, 0]], "labels": [[5, 6, 0, 0]]}
+        >>> report = analyze_batch(batch, objective="causal")
+        >>> report.ok, report.padding_frac, report.problem_counts
+        (False, 0.5, {'padding_not_masked': 2})
+    """
 
     layout: str
+    """How sequences lie in the rows: "padded", "packed" or "multi_sequence"."""
     batch_size: int
+    """The number of rows."""
     max_length: int
+    """The length of a row, with its padding."""
     padding_frac: float
+    """The fraction of all positions that are padding."""
     tensors: dict[str, TensorDescription]
+    """The shape, dtype, device and range of each entry of the batch."""
     rows: list[Row]
+    """The length, the sequences and the number of targets of each row."""
     problems: list[Problem]
-    """The first few of each code."""
+    """The first few problems of each kind. Each has a `code`, a `row`, an `index` and a `message`."""
     problem_counts: dict[str, int]
-    """By code, how many places are faulty in all."""
+    """For each code, how many places are faulty in all."""
     not_run: dict[str, str]
-    """By code, what the check lacked."""
+    """For each code that couldn't be checked, the reason."""
     conventions: dict[str, dict[str, Any]]
+    """For each convention, such as `pad_token_id`, the `value` that was assumed and its `origin`."""
     _strips: "Strips | None" = field(compare=False)
     _required: str | None = None
 
     @property
     def ok(self) -> bool:
-        """Whether no problem was found. That of `check_isolation` is also False if the check could not be made."""
+        """Whether no problem was found. It is also False if `check_isolation` couldn't make its check."""
         return not self.problems and self._required not in self.not_run
 
     def to_dict(self) -> dict[str, Any]:

@@ -123,10 +123,10 @@ class HasResults:
 
     @property
     def notes(self) -> dict[str, str]:
-        """What the checks have seen that is true but often meant, by their names. A note neither warns nor stops."""
+        """Each check's note, under the check's name. A note is about something that is true but often meant."""
         return self._read_results().notes
 
     @property
     def layout(self) -> Layout | None:
-        """Which tensor is which layer; it prints as a table. None before training starts."""
+        """Which parameter belongs to which layer. It prints as a table, and is None before training starts."""
         return self._read_results().layout

@@ -8,14 +8,17 @@ from torch.utils import _pytree
 
 
 class AttrDict(dict[Any, Any]):
-    """An ordered mapping that is read and written by key or attribute, and read by position or slice.
+    """A dict for configs and model outputs, whose entries are also attributes.
 
-    Nested dicts, in lists and tuples too, become `AttrDict`s. A key that is also a method's name, such as "items", is
-    read by key only. Where any key is a number, as in `id2label`, a number is always a key and never a position.
+    You can also read an entry by its position, and several by a slice. Nested dicts become AttrDicts, in lists and
+    tuples too. A key that is also a method's name, such as "items", is read by key only. If any key is a number, as in
+    `id2label`, then a number is always a key and never a position.
 
-    >>> output = AttrDict(loss=0.5, extras={"step": 3})
-    >>> output.extras.step, output[0], output[:1]
-    (3, 0.5, (0.5,))
+    Example:
+        >>> from lit_layerstats.experiment import AttrDict
+        >>> output = AttrDict(loss=0.5, extras={"step": 3})
+        >>> output.extras.step, output[0], output[:1]
+        (3, 0.5, (0.5,))
     """
 
     def __init__(self, other: Any = (), /, **entries: Any) -> None:

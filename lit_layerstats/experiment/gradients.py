@@ -18,14 +18,24 @@ _SPARSE = 2
 
 @torch.no_grad()
 def manual_average_gradients(model: nn.Module, accelerator: Any = None, *, group: Any = None) -> None:
-    """Replace each `.grad` by its mean over ranks. Every rank must call it; on one process it does nothing.
+    """Average the gradients over ranks, in a loop that doesn't use DDP.
 
-    A gradient that only some ranks have counts as zero on the others. One that no rank has stays None.
+    Call it on every rank, between `backward()` and `optimizer.step()`. On one process it does nothing. A gradient that
+    only some ranks have counts as zero on the others. One that no rank has stays None.
 
     Args:
         model: The same parameters on every rank.
         accelerator: An Accelerator, Fabric or Trainer, if there is one.
         group: The ranks to average over; by default all.
+
+    Example:
+        >>> import torch
+        >>> from lit_layerstats.experiment import manual_average_gradients
+        >>> model = torch.nn.Linear(2, 1)
+        >>> model(torch.tensor([1.0, 2.0])).backward()
+        >>> manual_average_gradients(model)
+        >>> model.weight.grad
+        tensor([[1., 2.]])
     """
     stated = getattr(accelerator, "num_processes", None) or getattr(accelerator, "world_size", None)
     if not (dist.is_available() and dist.is_initialized()):

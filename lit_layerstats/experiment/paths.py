@@ -10,18 +10,39 @@ _LONGEST_NAME = 255
 
 
 def get_ckpt_path(config: Any, ckpt_steps: int | None = None, *, create: bool = True) -> str:
-    """The folder of a phase's checkpoints, or with `ckpt_steps` that of one of them.
+    """Find the folder in which `lit-layerstats-train` keeps the checkpoints of one job.
 
-        {ckpt_dir}/{task_name}/{phase}[/checkpoint-{steps}]
-        {ckpt_dir}/{task_name}/novel/run-{run}/{k_shot}-shot/shuffle_seed-{shuffle_seed}[/checkpoint-{steps}]
+    The base phase and the novel phase have these folders::
 
-    `config` is anything with those attributes; `k_shot` and `shuffle_seed` are under `dataset.novel_settings`.
+        {ckpt_dir}/{task_name}/base
+        {ckpt_dir}/{task_name}/novel/run-{run}/{k_shot}-shot/shuffle_seed-{shuffle_seed}
+
+    Args:
+        config: Anything that has those names as keys or attributes, and `phase`. `k_shot` and `shuffle_seed` are under
+            `dataset.novel_settings`.
+        ckpt_steps: A number of steps, to get the subfolder of that one checkpoint.
+        create: Whether to make the folder.
+
+    Example:
+        >>> from lit_layerstats.experiment import get_ckpt_path
+        >>> config = {"ckpt_dir": "checkpoints", "task_name": "digits", "phase": "base"}
+        >>> get_ckpt_path(config, 250, create=False)
+        'checkpoints/digits/base/checkpoint-250'
     """
     return _folder(config, "ckpt_dir", ckpt_steps, create)
 
 
 def get_output_path(config: Any, ckpt_steps: int | None = None, *, create: bool = True) -> str:
-    """`get_ckpt_path`, under `inference.output_dir`."""
+    """Find the folder in which `lit-layerstats-train` keeps the results of one job.
+
+    It is the path of `get_ckpt_path`, with `inference.output_dir` in place of `ckpt_dir`. The arguments are the same.
+
+    Example:
+        >>> from lit_layerstats.experiment import get_output_path
+        >>> config = {"inference": {"output_dir": "outputs"}, "task_name": "digits", "phase": "base"}
+        >>> get_output_path(config, create=False)
+        'outputs/digits/base'
+    """
     return _folder(config, "inference.output_dir", ckpt_steps, create)
 
 

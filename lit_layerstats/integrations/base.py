@@ -19,10 +19,15 @@ class Integration(HasResults):
     _has_recorded_while_compiled = False
 
     def record(self, name: str, tensor: Tensor, mask: Tensor | None = None) -> None:
-        """Log the statistics of `tensor` as `recorded/{name}/rms` and so on. Other steps than sampled ones ignore it.
+        """Log the statistics of any tensor of yours, as `recorded/{name}/rms` and so on.
 
-        A step's calls with one name are pooled, over micro-batches and over those ranks that make them. `mask` keeps
-        the elements where it is nonzero, and matches the tensor's leading dimensions or broadcasts to it.
+        It does nothing on a step that isn't sampled. A step's calls with one name are pooled, over micro-batches and
+        over the ranks that make them.
+
+        Args:
+            name: The middle part of the keys.
+            tensor: The values.
+            mask: Non-zero where elements count. It matches the tensor's leading dimensions, or broadcasts to it.
         """
         if torch.compiler.is_compiling():  # Reading here would break the graph.
             self._has_recorded_while_compiled = True

@@ -107,26 +107,40 @@ def watch(
     auto_step: bool = False,
     **options: Any,
 ) -> "Watcher":
-    """Watch a model train in any loop. Call `step()` on the result as the last thing in each optimizer step.
+    """Watch a model train in a loop of your own: plain PyTorch, Fabric or Accelerate.
+
+    Put the loop inside `with watch(...) as watcher:`, and end each optimizer step with `watcher.step()`. You get the
+    same statistics, findings and history as from `LayerStatsMonitor`. See docs/loops.md.
 
     Args:
         model: The model, after any wrapping by DDP, FSDP, `torch.compile`, Fabric or Accelerate.
-        optimizer: One or several. With None they are found as they step.
-        scaler: The `GradScaler`, unless Fabric or Accelerate holds it.
-        log: A function `(values, step)`, a Lightning logger, a `SummaryWriter`, a W&B run, or a list of those. Only
-            rank 0 calls it.
-        auto_step: Tell the steps from the optimizers', for a loop that can't call `step()`. The loss is then what
-            went backward, and the watcher lasts until it is closed or Python exits.
+        optimizer: One optimizer, or a list of them. With None, each is found when it first steps.
+        scaler: Your `GradScaler`. One that Fabric or Accelerate holds is found without this.
+        log: Where the statistics go: a function `(values, step)`, a Lightning logger, a `SummaryWriter`, a W&B run, or
+            a list of those. Only rank 0 logs.
+        auto_step: Whether the optimizer's own steps end each step, for a loop in which you can't call `step()`. The
+            loss is then the sum of what `backward()` was called on. The watcher lasts until it is closed or Python
+            exits.
         options: The arguments of `LayerStatsMonitor`. `every_n_train_steps` defaults to 50.
 
-    >>> model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3)))
-    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    >>> with watch(model, optimizer, every_n_train_steps=1, history=False, verbose=False) as watcher:
-    ...     model(torch.ones(2, 4)).sum().backward()
-    ...     optimizer.step()
-    ...     watcher.step()
-    >>> watcher.latest["layer_1/grad/rms"] > 0
-    True
+    Returns:
+        A `Watcher`, which holds the results.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> from lit_layerstats import watch
+        >>> model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3)))
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> with watch(model, optimizer, every_n_train_steps=2, verbose=False) as watcher:
+        ...     for x in torch.randn(2, 8, 4):
+        ...         loss = model(x).square().mean()
+        ...         loss.backward()
+        ...         optimizer.step()
+        ...         optimizer.zero_grad()
+        ...         watcher.step(loss)
+        >>> watcher.latest["layer_1/grad/rms"] > 0
+        True
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}. Put several in an nn.ModuleDict")
@@ -182,7 +196,29 @@ def _several(given: Any) -> list[Any]:
 
 @public()
 class Watcher(Integration):
-    """What `watch` returns. It owns the results and the count of steps, and until `close` the engine."""
+    """The monitor of a loop of your own: you tell it where each step ends, and read its results.
+
+    Get one from `watch`. Use it in a `with` block, or call `close()` when training ends.
+
+    Example:
+        Save the watcher's state with your checkpoint, so that a resume goes on in the same history:
+
+        >>> import torch
+        >>> from torch import nn
+        >>> from lit_layerstats import watch
+        >>> model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3)))
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> with watch(model, optimizer, verbose=False) as watcher:
+        ...     model(torch.randn(8, 4)).square().mean().backward()
+        ...     optimizer.step()
+        ...     watcher.step()
+        ...     watcher.add_scalars({"val_loss": 0.3})
+        ...     checkpoint = {"model": model.state_dict(), "watcher": watcher.state_dict()}
+        >>> checkpoint["watcher"]["step"]
+        1
+    """
+
+    # It owns the results and the count of steps, and until `close` the engine.
 
     _auto_step: AutoStep | None = None
 
@@ -221,15 +257,19 @@ class Watcher(Integration):
 
     @property
     def should_stop(self) -> bool:
-        """Whether a finding that `stop_on` names has been made. It turns true at once on all ranks that are in step."""
+        """Whether your loop should end, because there is a finding that `stop_on` names.
+
+        It turns true after the same step on all ranks that are in step.
+        """
         return self._should_stop or bool(self._auto_step and self._engine and self._engine.must_stop)
 
     def call(
         self, function: Callable[_Arguments, _Result], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
     ) -> _Result:
-        """Call `function`, which computes the loss, so that all of it is replayed if that step has a NaN.
+        """Call `function`, which computes the loss, so that a NaN anywhere in it can be traced to its line.
 
-        Without this, only the model's own calls are. The arguments are taken for the batch.
+        A step with a NaN is replayed. Without `call`, the replay covers only the model's own calls. The arguments count
+        as the step's batch. See docs/bad-steps.md.
         """
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
@@ -243,9 +283,11 @@ class Watcher(Integration):
 
     @outside_the_compiler
     def step(self, loss: Tensor | float | None = None) -> None:
-        """End the step, after `optimizer.step()`. `loss` is that of the whole step, and optional.
+        """End the step. Call it once after each `optimizer.step()`, and not for each micro-batch.
 
-        With `auto_step` no step is counted twice, and `loss` is ignored.
+        Args:
+            loss: The loss of the whole step. By default it is the sum of what `backward()` was called on. With
+                `auto_step`, `loss` is ignored and no step is counted twice.
         """
         engine = self._open_engine("step")
         if loss is not None and not isinstance(loss, Tensor | Real):
@@ -283,7 +325,10 @@ class Watcher(Integration):
             self._engine.read_gradients()
 
     def state_dict(self) -> dict[str, Any]:
-        """The step, the findings, the checks' memory and the history's place. One rank may call it alone."""
+        """Return what a resume needs: the step, the findings, the checks' state and the history's folder.
+
+        One rank may call it alone.
+        """
         if self._engine is not None:
             self._engine.before_checkpoint()
         return self._results.to_state() | {"step": self._step}

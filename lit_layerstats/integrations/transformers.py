@@ -206,10 +206,29 @@ class _TransformersAdapter(TorchAdapter):
 
 
 class LayerStatsCallback(transformers.TrainerCallback, Integration):  # type: ignore[misc, name-defined]
-    """`LayerStatsMonitor` for transformers' Trainer, with the same arguments.
+    """Watch a model train under transformers' Trainer, as `LayerStatsMonitor` does under Lightning.
 
-    It owns the results of its last run, and during a run the engine that it passes the Trainer's events on to.
+    Pass it to the Trainer as a callback. It sends the statistics to the integrations in `report_to`, and writes the
+    history under `output_dir`. See docs/loops.md.
+
+    Args:
+        options: The arguments of `LayerStatsMonitor`. `every_n_train_steps` defaults to the Trainer's `logging_steps`.
+
+    Example:
+        >>> import torch
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        >>> from lit_layerstats.integrations.transformers import LayerStatsCallback
+        >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=99, n_embd=16, n_layer=2, n_head=2))
+        >>> rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(99, (8, 16))]
+        >>> arguments = TrainingArguments("out", max_steps=1, report_to="none", disable_tqdm=True)
+        >>> callback = LayerStatsCallback(every_n_train_steps=1, verbose=False)
+        >>> output = Trainer(model, arguments, train_dataset=rows, callbacks=[callback]).train()
+        {'train_runtime': ...}
+        >>> callback.latest["layer_1/grad/rms"] > 0
+        True
     """
+
+    # It owns the results of its last run, and during a run the engine that it passes the Trainer's events on to.
 
     def __init__(self, **options: Any) -> None:
         self._settings = Settings.of(options)

@@ -56,26 +56,32 @@ class _Defaults(dict[str, Any]):
 
 @public()
 class Metric(torchmetrics.Metric):
-    """A `torchmetrics.Metric` with the reset/update/compute protocol of Cerebras's metrics.
+    """The base class for a metric of your own, whose states DDP never overwrites and no cast of the model changes.
 
-    It owns its states until the next reset, and the value of `compute()` until the states change.
+    It is a `torchmetrics.Metric` with the protocol of Cerebras's metrics: define `reset`, `update` and `compute`, and
+    declare each state with `register_state`. See docs/metrics.md.
 
     Args:
-        name: the name that `get_all_metrics` gives it; the class's by default.
-        cumulative: whether calling the metric returns this rank's running value, or the batch's own value.
-        kwargs: the arguments of `torchmetrics.Metric`.
+        name: The name under which `get_all_metrics` lists it. By default that of the class.
+        cumulative: Whether calling the metric returns this rank's running value, or else the batch's own value.
+        kwargs: The arguments of `torchmetrics.Metric`.
 
-    >>> class Total(Metric):
-    ...     def reset(self):
-    ...         self.register_state("total", torch.zeros(()), dist_reduce_fx="sum")
-    ...     def update(self, values):
-    ...         self.total += values.sum()
-    ...     def compute(self):
-    ...         return self.total
-    >>> total = Total()
-    >>> total(torch.ones(2)), total(torch.ones(3))
-    (tensor(2.), tensor(5.))
+    Example:
+        >>> import torch
+        >>> from lit_layerstats import Metric
+        >>> class Total(Metric):
+        ...     def reset(self):
+        ...         self.register_state("total", torch.zeros(()), dist_reduce_fx="sum")
+        ...     def update(self, values):
+        ...         self.total += values.sum()
+        ...     def compute(self):
+        ...         return self.total
+        >>> total = Total()
+        >>> total(torch.ones(2)), total(torch.ones(3))
+        (tensor(2.), tensor(5.))
     """
+
+    # It owns its states until the next reset, and the value of `compute()` until the states change.
 
     __jit_unused_properties__: ClassVar[list[str]] = [*torchmetrics.Metric.__jit_unused_properties__, "num_updates"]
     _buffers: _Buffers
@@ -112,13 +118,13 @@ class Metric(torchmetrics.Metric):
         persistent: bool = False,
         dist_reduce_fx: str | Callable[..., Any] | None = None,
     ) -> None:
-        """Make `tensor` a state that is also a buffer. Call it from `__init__` or from `reset`.
+        """Declare a tensor that the metric accumulates. Call it from `__init__` or from `reset`.
 
         Args:
-            name: the attribute that holds the state.
-            tensor: its value after a reset. The state keeps this dtype whatever the metric's parents are cast to.
-            persistent: whether the state goes into `state_dict()`.
-            dist_reduce_fx: how ranks combine it: "sum", "mean", "min", "max", "cat" (along the first dimension), or a
+            name: The attribute that holds the state. It is also a buffer of the metric.
+            tensor: The state's value after a reset. The state keeps this dtype when the model is cast.
+            persistent: Whether the state goes into `state_dict()`.
+            dist_reduce_fx: How ranks combine it: "sum", "mean", "min", "max", "cat" (along the first dimension), or a
                 function of the stacked states. A state without one can't be synced.
         """
         if not isinstance(tensor, Tensor):
@@ -286,7 +292,17 @@ class Metric(torchmetrics.Metric):
 
 
 def get_all_metrics() -> Iterator[tuple[str, Any]]:
-    """Yield `(name, metric)` for every live `Metric`, oldest first, with `name.0`, `name.1` where a name repeats."""
+    """List every `Metric` that is alive, so that you can log or reset them all in one place.
+
+    Yields:
+        `(name, metric)`, oldest first. Metrics that share a name are `name.0`, `name.1` and so on.
+
+    Example:
+        >>> from lit_layerstats import TensorStats, get_all_metrics
+        >>> rewards = TensorStats("rewards")
+        >>> dict(get_all_metrics())["rewards"] is rewards
+        True
+    """
     # A metric refers to itself, so a dropped one lingers until a collection, which ranks run at different times.
     gc.collect()
     metrics = list(_LIVE.values())

@@ -29,11 +29,26 @@ _METRIC_ARGUMENTS = (
 
 @public()
 class BatchStats(Metric):
-    """`tokens`, `targets`, `sequences`, `padding_frac`, `seq_len_mean` and `seq_len_max` since the last reset.
+    """A metric that counts the tokens in a language model's batches, in any loop.
 
-    It takes the conventions of `analyze_batch` and the arguments of `Metric`. `update` never waits for the device.
-    It owns `counts`, the five numbers of `count_batch` pooled since the last reset.
+    Call `update(batch)` for each batch, which never waits for the device. `compute()` gives `tokens`, `targets`,
+    `sequences`, `padding_frac`, `seq_len_mean` and `seq_len_max` since the last reset, over all ranks. See
+    docs/batches.md.
+
+    Args:
+        name: The name under which `get_all_metrics` lists it.
+        conventions: The keyword arguments of `analyze_batch`, such as `objective`, and those of `Metric`.
+
+    Example:
+        >>> from lit_layerstats import BatchStats
+        >>> stats = BatchStats()
+        >>> stats.update({"input_ids": [[5, 6, 7, 0]], "attention_mask": [[1, 1, 1, 0]]})
+        >>> counts = stats.compute()
+        >>> float(counts["tokens"]), float(counts["padding_frac"])
+        (3.0, 0.25)
     """
+
+    # It owns `counts`, the five numbers of `count_batch` pooled since the last reset.
 
     full_state_update = False
     _can_be_cast = False

@@ -35,10 +35,28 @@ def compute_layer_metrics(
     components: Components | None = None,
     exclude: Patterns = (),
 ) -> dict[str, Tensor]:
-    """Every statistic of every scope down to `detail`, as 0-dim float64 tensors on the CPU.
+    """Measure a model's weights or gradients once, layer by layer, with no monitor and no training loop.
 
-    `sources` may hold "weight" and "grad". The other arguments are those of `LayerStatsMonitor`. For a sharded
-    model, every rank must make the call.
+    Args:
+        model: Any module. If it is sharded, every rank must make the call.
+        sources: "weight", "grad" or both. For "grad", call this after `backward()` and before `zero_grad()`.
+        detail: The finest scopes to return: "global", "layer" or "tensor".
+        layers: Where the blocks are, if they aren't found rightly. See docs/layouts.md.
+        components: Which parameters make up each component, if they aren't found rightly.
+        exclude: Paths to leave out, such as `["teacher.*"]`.
+
+    Returns:
+        Every statistic of every scope, under the keys of docs/keys.md, as 0-dim float64 tensors on the CPU.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> from lit_layerstats import compute_layer_metrics
+        >>> model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3)))
+        >>> with torch.no_grad():
+        ...     model[1][0].weight[0, 0] = -8
+        >>> float(compute_layer_metrics(model)["layer_1/absmax"])
+        8.0
     """
     sources = check_sources(sources, _OUTSIDE_A_TRAINER)
     detail = check_detail(detail)
@@ -51,19 +69,47 @@ def compute_layer_metrics(
 def compute_global_hidden_layer_metrics(
     model: nn.Module, *, layers: Patterns | None = None, components: Components | None = None, exclude: Patterns = ()
 ) -> dict[str, Tensor]:
-    """The `global_*` keys of the weights: the hidden layers pooled, in all and by component."""
+    """Measure the weights of all hidden layers pooled, in all and for each component, such as attention.
+
+    The arguments are those of `compute_layer_metrics`.
+
+    Returns:
+        The keys that begin with `global_`, such as `global_attention/std`, as 0-dim float64 tensors on the CPU.
+
+    Example:
+        >>> from torch import nn
+        >>> from lit_layerstats import compute_global_hidden_layer_metrics
+        >>> model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 3)
+        >>> values = compute_global_hidden_layer_metrics(model)
+        >>> int(values["global_attention/size"])  # 3 layers, each with 4 matrices of 8 x 8
+        768
+    """
     values = compute_layer_metrics(model, detail="global", layers=layers, components=components, exclude=exclude)
     return {key: value for key, value in values.items() if key.startswith("global_")}
 
 
 @public()
 class HiddenLayerStats(Metric):
-    """`compute_layer_metrics`, pooled over every `update(model)` since the last reset.
+    """A metric that measures a model's weights or gradients layer by layer, for use with torchmetrics.
 
-    Ranks that hold the same values, as under DDP or FSDP, count them once. Ranks that hold different ones pool them.
-    Until the next reset it owns `table`, a row of moments for each source and parameter, and `identity`, the bytes of a
-    JSON text that says what the rows are. Both are states, so a metric that is given them needs no model to compute.
+    `compute()` gives the keys of `compute_layer_metrics`, pooled over every `update(model)` since the last reset. Ranks
+    that hold the same values, as under DDP or FSDP, count them once. Ranks that hold different values pool them.
+
+    It takes the arguments of `Metric` and those of `compute_layer_metrics`.
+
+    Example:
+        >>> from torch import nn
+        >>> from lit_layerstats import HiddenLayerStats
+        >>> model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3)))
+        >>> stats = HiddenLayerStats()
+        >>> stats.update(model)
+        >>> int(stats.compute()["layer_1/size"])
+        16
     """
+
+    # Until the next reset it owns `table`, a row of moments for each source and parameter, and `identity`, the bytes of
+    # a JSON text that says what the rows are. Both are states, so a metric that is given them needs no model to
+    # compute.
 
     full_state_update = False
     _can_be_cast = False

@@ -14,25 +14,45 @@ from lit_layerstats.tensors.shards import Sharding, is_dtensor, local_part, merg
 
 
 def compute_tensor_stats(tensor: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
-    """Every statistic of `tensor`, as 0-dim float64 tensors on the CPU.
+    """Measure one tensor: its mean, spread, extremes and norms, and its fractions of zeros and of NaNs.
 
     Args:
         tensor: Of any dtype, layout and device. For a DTensor, every rank of its mesh must make the call.
         mask: Non-zero where elements count. It matches the tensor's leading dimensions, or broadcasts to it.
 
-    >>> stats = compute_tensor_stats(torch.tensor([3.0, -4.0, float("nan")]))
-    >>> float(stats["norm_l2"]), float(stats["size"])
-    (5.0, 3.0)
+    Returns:
+        The statistics of docs/keys.md by name, as 0-dim float64 tensors on the CPU.
+
+    Example:
+        A NaN is counted, and doesn't spoil the other statistics:
+
+        >>> import torch
+        >>> from lit_layerstats import compute_tensor_stats
+        >>> stats = compute_tensor_stats(torch.tensor([3.0, -4.0, 0.0, float("nan")]))
+        >>> float(stats["norm_l2"]), float(stats["nonfinite_frac"])
+        (5.0, 0.25)
     """
     return _read_out(_summarize(tensor, mask)[0], torch.device("cpu"))
 
 
 @public()
 class TensorStats(Metric):
-    """`compute_tensor_stats` of everything given to `update` since the last reset, on all ranks, as one tensor.
+    """A metric that measures many tensors as if they were one, without keeping them.
 
-    It owns `summary`: a row that this rank sends in a sync, and a row for the DTensors that another rank sends.
+    Call `update(tensor, mask=None)` for each tensor. `compute()` gives what `compute_tensor_stats` would for all their
+    elements since the last reset, on all ranks. It takes the arguments of `Metric`.
+
+    Example:
+        >>> import torch
+        >>> from lit_layerstats import TensorStats
+        >>> stats = TensorStats()
+        >>> stats.update(torch.tensor([1.0, 2.0]))
+        >>> stats.update(torch.tensor([6.0]))
+        >>> float(stats.compute()["mean"])
+        3.0
     """
+
+    # It owns `summary`: a row that this rank sends in a sync, and a row for the DTensors that another rank sends.
 
     full_state_update = False
     _can_be_cast = False

@@ -42,10 +42,9 @@ _Entries = dict[Any, Any]
 
 
 def check_isolation(model: Model, batch: object, *, atol: float | None = None, **conventions: Any) -> BatchReport:
-    """`analyze_batch`, with `attention_leak` wherever a packed sequence's outputs depend on its neighbours.
+    """Find out whether a model keeps the sequences of a packed batch apart.
 
-    Each sequence is compared with itself alone, and with itself beside other tokens. Where that can't be done, as when
-    the outputs are random or no row is packed, the report is not `ok`, and `not_run` says why.
+    It runs each sequence alone and beside other tokens, and compares the outputs. See docs/batches.md.
 
     Args:
         model: Called with the batch's entries, less the labels, as keyword arguments. It must return a tensor of
@@ -53,7 +52,23 @@ def check_isolation(model: Model, batch: object, *, atol: float | None = None, *
             random state are left as they were.
         batch: The packed batch.
         atol: The greatest difference that counts as rounding. By default it follows the outputs' size and precision.
-        conventions: Those of `analyze_batch`.
+        conventions: The keyword arguments of `analyze_batch`.
+
+    Returns:
+        A `BatchReport`, with the problem `attention_leak` wherever a sequence's outputs depend on its neighbours. If
+        the check can't be made, as when no row is packed, the report isn't `ok` and `not_run` says why.
+
+    Example:
+        This model sums over the whole row, so the first sequence leaks into the second:
+
+        >>> import torch
+        >>> from lit_layerstats import check_isolation
+        >>> embedding = torch.nn.Embedding(10, 4)
+        >>> def model(input_ids, position_ids):
+        ...     return embedding(input_ids).cumsum(dim=1)
+        >>> packed = {"input_ids": [[1, 2, 3, 4, 5]], "position_ids": [[0, 1, 2, 0, 1]]}
+        >>> [problem.code for problem in check_isolation(model, packed).problems]
+        ['attention_leak']
     """
     if atol is not None and not atol >= 0:
         raise ValueError(f"atol must be 0 or more, or None; got {atol!r}")

@@ -39,7 +39,10 @@ _NORMS = (nn.GroupNorm, nn.LayerNorm, nn.InstanceNorm1d, nn.BatchNorm1d)
 def check_wiring(
     model: nn.Module, inputs: object, *, causal: bool = False, autocast: torch.dtype | None = None
 ) -> list[Finding]:
-    """Runs the model on variations of one batch, and returns the faults that this shows, at most one of each kind.
+    """Find faults in a model that leave every statistic healthy, such as a wrong `batch_first` or causal mask.
+
+    It runs the model on variations of one batch. The model, the inputs and the random state are left as they were, also
+    if the model raises. See docs/wiring.md. It can find these faults:
 
     - `batch_mixing`: one example's output depends on another's input. Batch norm's own mixing doesn't count.
     - `future_leak`: with `causal=True`, an output depends on a later position.
@@ -47,9 +50,6 @@ def check_wiring(
     - `padding_leak`: given a mask or lengths, a real output depends on the padding.
     - `random_in_eval`: dropout or other noise stays on in eval mode. Sampling, as by a VAE, doesn't count.
     - `precision_loss`: with `autocast`, one module's output is ruined at that precision.
-
-    A finding's `tensor` is the path of the first module at fault, which is "" for the model itself. The model, the
-    inputs and the random state are left as they were, also if the model raises.
 
     Args:
         model: Returns a tensor with a value for each example, alone or in a tuple, mapping or dataclass.
@@ -59,9 +59,18 @@ def check_wiring(
         autocast: `torch.bfloat16` or `torch.float16`, to compare a float32 model with itself under autocast to that
             type. Use rows as long as those of training.
 
-    >>> lstm, x = nn.LSTM(3, 5), torch.randn(4, 6, 3)
-    >>> [finding.name for finding in check_wiring(lstm, x)]
-    ['batch_mixing']
+    Returns:
+        At most one `Finding` for each fault. Its `tensor` is the path of the first module at fault, or "" for the model
+        itself.
+
+    Example:
+        This LSTM lacks `batch_first=True`, so it runs across the examples:
+
+        >>> import torch
+        >>> from lit_layerstats import check_wiring
+        >>> lstm = torch.nn.LSTM(3, 5)
+        >>> [finding.name for finding in check_wiring(lstm, torch.randn(4, 6, 3))]
+        ['batch_mixing']
     """
     _check_model(model)
     check_autocast(model, autocast)

@@ -23,12 +23,24 @@ Indices = NDArray[np.int64]
 
 
 def sample_k_shot(labels: Iterable[Any], k: int, seed: int) -> list[int]:
-    """The ascending indices of `k` distinct examples of each class. A smaller k's are among a larger k's.
+    """Choose `k` examples of each class for few-shot training, the same ones on every machine.
 
-    Of each class they are the `k` with the least SHA-256 of the text "{seed}/{index}".
+    The examples for a smaller `k` are among those for a larger one. Of each class, they are the `k` with the least
+    SHA-256 of the text "{seed}/{index}".
 
-    >>> sample_k_shot(["cat", "dog", "cat", "dog"], 2, seed=0)
-    [0, 1, 2, 3]
+    Args:
+        labels: The class of each example.
+        k: How many examples to take of each class.
+        seed: Another seed gives other examples.
+
+    Returns:
+        The indices of the examples, in ascending order.
+
+    Example:
+        >>> from lit_layerstats.experiment import sample_k_shot
+        >>> labels = ["cat", "cat", "cat", "dog", "dog"]
+        >>> [labels[index] for index in sample_k_shot(labels, 1, seed=0)]
+        ['cat', 'dog']
     """
     for name, value in (("k", k), ("seed", seed)):
         if isinstance(value, bool) or not isinstance(value, Integral) or (name == "k" and value < 0):

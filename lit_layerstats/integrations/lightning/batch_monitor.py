@@ -29,17 +29,26 @@ _STATE_FORMAT = 1
 
 @public()
 class BatchMonitor(Callback):
-    """Logs the counts of `BatchStats` for each logged step, with running totals, and analyses the first batches.
+    """Check a language model's first batches under Lightning, and log how many tokens each step trains on.
 
-    It owns this rank's counts on the device during a fit, and the totals of all ranks for as long as it lives.
+    Pass it to the Trainer as a callback. It gives the first batches to `analyze_batch`, and warns of their problems. On
+    each logged step it logs the counts of `BatchStats`, and the run's `total_tokens` and `total_targets`. See
+    docs/batches.md.
 
     Args:
         every_n_train_steps: How often to log; 0 for never. None follows the Trainer's `log_every_n_steps`.
         check_first_n_batches: How many batches of each rank go through `analyze_batch`.
-        strict: Whether a problem in them raises a ValueError on all ranks, rather than a warning.
+        strict: Whether a problem in those batches raises a ValueError on all ranks, rather than a warning.
         prefix: Goes before every key.
-        conventions: Those of `analyze_batch`.
+        conventions: The keyword arguments of `analyze_batch`, such as `objective` and `pad_token_id`.
+
+    Example:
+        >>> import lightning as L
+        >>> from lit_layerstats import BatchMonitor
+        >>> trainer = L.Trainer(callbacks=[BatchMonitor(objective="causal", pad_token_id=0, strict=True)])
     """
+
+    # It owns this rank's counts on the device during a fit, and the totals of all ranks for as long as it lives.
 
     def __init__(
         self,

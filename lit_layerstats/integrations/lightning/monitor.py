@@ -80,43 +80,35 @@ class LoggedValues:
 
 @public()
 class LayerStatsMonitor(Callback, Integration):
-    """Logs exact statistics of every layer, keeps their history, and names the layer that goes wrong.
+    """Watch a model train under Lightning: log statistics of every layer, and name the layer that goes wrong.
 
-    It owns the results of its last fit, and during a fit the engine that it passes Lightning's events on to.
+    Pass it to the Trainer as a callback. It sends the statistics to the Trainer's loggers, warns of each fault that a
+    check finds, and writes the history from which `make_report` draws the run.
 
-    Args:
-        sources: "all", or any of "weight", "grad", "update", "act", "act_grad", "optim", "attn", "logits", "routing",
-            "spectrum" and "drift".
-        every_n_train_steps: How often to log; 0 for never. None follows the Trainer's `log_every_n_steps`.
-        detail: The finest scopes to log: "global", "layer" or "tensor".
-        stats: "all", or names. None logs all for `model` and `global_*`, and a brief set for the other scopes.
-            "similarity", "dead_frac" and "saturated_frac" are measured only when they are named.
-        layers: Where the blocks are, such as `["net.block{}"]`. None has them found.
-        components: Component -> name -> path of a parameter. Only these are then hidden.
-        exclude: Paths to leave out of everything, such as `["teacher.*"]`.
-        prefix: Goes before every key.
-        histograms: Whether to log histograms, and the quantiles and underflow shares that come from them.
-        mask_key: Where the batch has its padding mask. None finds it by its name.
-        update_memory_mb: The most that the copy behind `update`, or `drift`, may take; past it they are estimated.
-        eager_sampling: Whether to see inside a compiled model, through an extra eager pass on sampled steps.
-        record_every_step: Whether the checks see every step, rather than the logged ones and the first ten.
-        checks: False, or by a check's name False or its threshold.
-        stop_on: The names of findings that end the run, or "all".
-        history: Whether to write the history that `load_history` and `lit-layerstats report` read.
-        dirpath: Its folder or fsspec URL. By default `<log_dir>/layerstats/<a new id>`.
-        verbose: Whether to print the layout at the start and a table of the layers at the end.
-        modules: Paths of modules that get scopes under their own names. None takes the top-level parts of a model
-            that is no plain stack of blocks.
-        attention_queries: How many queries of each sequence `attn` reads; None for all.
-        extra_checks: Checks of your own: functions of a sampled step, subclasses of `Check` or instances of those, or
-            their import paths. A dict gives them other names.
-        on_finding: A function, or several, to call with each `Finding`, on rank 0 or the one rank that has seen it.
-        skip_on: "nonfinite" and "loss_spike", to have such steps dropped while training goes on.
-        replay: Whether each step keeps its batches and waits for its loss, so that one with a NaN can be run again.
-        save_batches: None saves the batches of a step with a NaN on the local disk, True those of a spike too, and
-            False none.
-        upload_report: Whether the run's report becomes an artifact of its W&B or MLflow run when training ends.
+    Every argument is optional. docs/monitor.md explains each of them.
+
+    Example:
+        >>> import lightning as L
+        >>> import torch
+        >>> from lit_layerstats import LayerStatsMonitor
+        >>> class Model(L.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        ...     def training_step(self, x):
+        ...         return self.layers(x).square().mean()
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.01)
+        >>> monitor = LayerStatsMonitor(every_n_train_steps=2, verbose=False)
+        >>> trainer = L.Trainer(max_steps=2, callbacks=[monitor], enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(16, 4), batch_size=8))
+        >>> monitor.latest["model/grad/norm_l2"] > 0
+        True
+        >>> monitor.findings
+        []
     """
+
+    # It owns the results of its last fit, and during a fit the engine that it passes Lightning's events on to.
 
     _engine: Engine | None = None
     _logged: LoggedValues
