@@ -21,7 +21,7 @@ LIBRARIES := scvi-tools neuralforecast darts pytorch-forecasting chemprop torch_
 	stable-baselines3 keras
 
 .PHONY: demo test test-slow test-exhaustive test-device test-gpu test-deepspeed test-libraries test-oldest lint
-.PHONY: test-newest test-old-triton
+.PHONY: test-newest test-old-triton docs
 
 demo: $(VENV)/.base
 	$(BIN)/lit-layerstats demo
@@ -94,6 +94,12 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	npx --yes @biomejs/biome@2.6.11 ci --error-on-warnings
+
+# It starts afresh, since Sphinx doesn't check the links of a page that hasn't changed.
+docs: $(VENV)/.dev
+	rm -rf build/manual
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/manual
+	@echo "The manual: build/manual/index.html"
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

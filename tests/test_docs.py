@@ -1,7 +1,9 @@
 """The examples of the README, the manual and the notebooks."""
 
 import doctest
+import inspect
 import os
+import pkgutil
 import re
 import shutil
 import subprocess
@@ -13,7 +15,18 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+import lit_layerstats
+from lit_layerstats import experiment
+from lit_layerstats.cli.main import main
 from tests.manual import DOCS, PAGES, ROOT, blocks, run_python, run_shell, write_files
+
+PUBLIC = [
+    *(f"lit_layerstats.{name}" for name in lit_layerstats.__all__),
+    *(f"lit_layerstats.experiment.{name}" for name in experiment.__all__),
+    "lit_layerstats.integrations.transformers.LayerStatsCallback",
+]
+# The languages of blocks that hold no commands.
+NO_SHELL = {"python", "yaml", "text", "diff", "{eval-rst}"}
 
 
 @pytest.fixture
@@ -31,18 +44,38 @@ def test_the_python_examples_run(may_download):
     assert names["monitor"].findings == []
 
 
-@pytest.mark.parametrize(
-    "path",
-    [p for p in sorted(ROOT.glob("lit_layerstats/**/*.py")) if ">>> " in p.read_text()],
-    ids=lambda path: path.stem,
-)
-def test_the_examples_in_docstrings_hold(path, monkeypatch):
-    module = import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
-    # doctest passes over a class whose `__module__` is its public path.
-    defined = re.findall(r"^class (\w+)", path.read_text(), re.MULTILINE)
-    monkeypatch.setattr(module, "__test__", {name: getattr(module, name) for name in defined}, raising=False)
-    results = doctest.testmod(module)
-    assert (results.failed, results.attempted > 0) == (0, True)
+def assert_examples_hold(examples):
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for example in examples:
+        runner.run(example)
+    assert (runner.failures, runner.tries > 0) == (0, True)
+
+
+@pytest.mark.parametrize("path", PUBLIC)
+def test_a_public_name_has_an_example_that_runs_as_it_stands(path):
+    docstring = inspect.getdoc(pkgutil.resolve_name(path))
+    assert "\nExample:\n" in docstring
+    assert_examples_hold([doctest.DocTestParser().get_doctest(docstring, {"__name__": "__main__"}, path, None, 0)])
+
+
+def test_the_examples_in_other_docstrings_hold():
+    public_names = {path.rpartition(".")[2] for path in PUBLIC}
+    examples = []
+    for path in sorted(ROOT.glob("lit_layerstats/**/*.py")):
+        if ">>> " in path.read_text():
+            module = import_module(".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"))
+            examples += doctest.DocTestFinder().find(module)
+    assert_examples_hold(each for each in examples if each.name.rpartition(".")[2] not in public_names)
+
+
+def test_the_reference_has_every_public_name_and_no_other():
+    listed = re.findall(r"^\.\. auto\w+:: ([\w.]+)", (DOCS / "reference.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(PUBLIC)
+
+
+def test_the_table_of_commands_has_every_command_and_no_other():
+    listed = re.findall(r"^\| `lit-layerstats (\w+)", (DOCS / "commands.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(main.commands)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -57,7 +90,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_shell_block_has_a_test():
     """tests/test_install.py runs the README's."""
-    languages = {page: {language for language, _ in blocks(page)} - {"python", "yaml", "text"} for page in PAGES}
+    languages = {page: {language for language, _ in blocks(page)} - NO_SHELL for page in PAGES}
     tested = [ROOT / "README.md", *(DOCS / name for name in PRINTED)]
     assert {page: others for page, others in languages.items() if others} == {page: {"bash"} for page in tested}
 
