@@ -27,15 +27,7 @@ _ESTIMATES = "estimates that may rest on other elements in the one run than in t
 _STATES = {"failed": "ended in an exception", "running": "is still going, or was killed"}
 
 
-def compare(
-    a: Reader,
-    b: Reader,
-    rtol: float,
-    *,
-    overlap: bool = False,
-    on_pairs: Callable[[Pairs, Catalog], None] | None = None,
-) -> Comparison:
-    """`on_pairs` is shown all that the runs have in common, so that it needn't be read a second time."""
+def compare(a: Reader, b: Reader, rtol: float, *, overlap: bool = False) -> Comparison:
     shift = step_shift(a.about(), b.about())
     runs = ComparedRun(a, 0), ComparedRun(b, shift)
     cut = min((run.last_step + 1 for run in runs if run.has_failed), default=math.inf)
@@ -44,23 +36,27 @@ def compare(
     walk = _Walk(pairing, rtol)
     for pairs in pairing.pairs(np.intersect1d(samples[0], samples[1])):
         walk.add(pairs)
-        if on_pairs is not None:
-            on_pairs(pairs, pairing.catalog)
 
     first_loss, losses = _first_of_scalar("loss", runs, cut, rtol)
     first_lr, _ = _first_of_scalar("lr", runs, cut, rtol)
     ending = None if overlap else _earlier_end(runs)
-    has_no_step = any(run.last_step < (runs[0].about.first_step or 0) for run in runs)
+    start = runs[0].about.first_step or 0
+    has_no_step = any(run.last_step < start for run in runs)
     if not walk.steps and not losses and not (ending and has_no_step):
         raise ValueError(_no_overlap(runs))
 
     firsts = [first for first in (walk.first, first_loss, first_lr) if first is not None]
     firsts.sort(key=lambda first: (first.step, _Phase.of(first.source)))
+    if walk.first is not None and walk.first.step > firsts[0].step and walk.first.step - 1 not in walk.steps:
+        # By the next sample a difference has spread, and the first layer that it shows in may be innocent.
+        firsts.remove(walk.first)
     if ending is not None:
         firsts.append(ending)
     last_agreement = None
+    unsampled = None
     if firsts:
         last_agreement = max((step for step in walk.steps if step < firsts[0].step), default=None)
+        unsampled = _unsampled(firsts[0], start if last_agreement is None else last_agreement + 1, walk.steps)
 
     left_out = list(_unmatched(samples, pairing))
     left_out += [f"{why} ({some_of(list(names))})" for why, names in walk.skipped.items()]
@@ -86,6 +82,7 @@ def compare(
         samples=len(walk.steps),
         losses=losses,
         last_agreement=last_agreement,
+        unsampled=unsampled,
         left_out=tuple(left_out),
         hyperparameters={name: (in_a, in_b) for name, (in_a, in_b) in differing.items()},
         unfinished={letter: _STATES[state] for letter, state in states.items() if state in _STATES},
@@ -390,6 +387,15 @@ def _first_of_scalar(
         gap=float(gaps[row]),
     )
     return first, len(steps)
+
+
+def _unsampled(first: Difference, since: int, samples: Collection[int]) -> tuple[int, int] | None:
+    """The steps from `since` on in which the runs may have parted in a layer that nobody saw."""
+    if first.source in ("lr", LENGTH):
+        return None
+    if first.source == "loss":
+        return None if first.step in samples else (since, first.step)
+    return (since, first.step - 1) if since < first.step else None
 
 
 def _earlier_end(runs: tuple[ComparedRun, ComparedRun]) -> Difference | None:

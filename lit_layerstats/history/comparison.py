@@ -3,9 +3,12 @@
 import json
 import math
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any
+
+from lit_layerstats._wording import counted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,7 +22,7 @@ _NOUNS = {"grad": "a gradient", "act_grad": "a gradient", "update": "an update",
 
 @dataclass(frozen=True)
 class Difference:
-    """`statistic` of `source` in `scope` was `a` in the one run and `b` in the other, which is `gap` apart."""
+    """One place where two runs differ: at `step`, the `statistic` of `source` in `scope` is `a` in A and `b` in B."""
 
     step: int
     source: str
@@ -52,55 +55,52 @@ class Difference:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
-    """What `compare_runs` returns."""
+    """Where two runs first part, and how far they end up apart. `compare_runs` returns one, and it prints as a verdict.
+
+    The runs are called A and B, in the order in which they were given.
+
+    Attributes:
+        first: The first difference, or None if the runs agree. It has the `step`, `source`, `scope` and `statistic`,
+            the two values `a` and `b`, their relative `gap`, and the `path` of the scope's module or parameter.
+        table: A DataFrame with the same fields and a row for each scope, the furthest apart first. A row holds the
+            scope's largest gap at the last step at which the scope was compared.
+        firsts: The first difference of the statistics, the loss, the learning rate and the length, where they have
+            one. The statistics have none here if theirs only follows another, after steps that weren't sampled.
+        rtol: The largest relative gap that counted as agreement.
+        samples: How many sampled steps were compared.
+        losses: At how many steps the loss was compared.
+        last_agreement: The last sampled step before `first`, or None.
+        unsampled: The first and the last of the steps without a sample in which the runs may have parted. None if no
+            such step hides the layer.
+        left_out: What wasn't compared, and why.
+        hyperparameters: The values in A and in B of each hyperparameter or version that differs.
+        unfinished: What became of "A" and of "B", for each that didn't finish.
+
+    Example::
+
+        comparison = compare_runs("before", "after")
+        if comparison.first is not None:
+            print(comparison.first.step, comparison.first.scope)
+            print(comparison.table.head())
+    """
 
     first: Difference | None
-    """Where the runs first part, in the order in which a step computes things. None if they agree throughout."""
     table: "pd.DataFrame"
-    """A row for each scope, the furthest apart first, with the fields of a `Difference`. Each is the scope's largest
-    gap at the last step at which it was compared."""
     firsts: tuple[Difference, ...]
-    """The first difference of the statistics, the loss, the learning rate and the length, for those that have one."""
     rtol: float
     samples: int
-    """How many sampled steps were compared."""
     losses: int
     last_agreement: int | None
-    """The last sampled step before `first`."""
+    unsampled: tuple[int, int] | None
     left_out: tuple[str, ...]
     hyperparameters: dict[str, tuple[Any, Any]]
-    """Those that differ, and the versions that do."""
     unfinished: dict[str, str]
-    """What became of "A" and of "B", for each that didn't finish."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_migrate_version_0_1(state))
+        vars(self).update(_migrate_pickle(state))
 
     def __str__(self) -> str:
-        extent = f"{_count(self.samples, 'sampled step')} and {_count(self.losses, 'loss')}"
-        if self.first is None:
-            lines = [f"The runs agree within {self.rtol:g}, over {extent}."]
-        else:
-            lines = [f"The runs part {self.first}."]
-            if self.last_agreement is not None:
-                lines.append(f"Their statistics agreed within {self.rtol:g} up to step {self.last_agreement}.")
-            lines += [f"They also differ {other}." for other in self.firsts if other != self.first]
-            apart = self.table[self.table["gap"] > self.rtol].head(3)
-            if len(apart):
-                named = (
-                    f"{_with_path(str(row.scope), row.path)} in {row.source} {row.statistic}, {row.gap:.2g}"
-                    for row in apart.itertuples()
-                )
-                lines.append(f"Furthest apart at the end, by relative gap: {'; '.join(named)}.")
-            lines.append(f"Compared: {extent}.")
-            if self.first.source == LENGTH:
-                lines.append("To compare only the steps that both have, use `compare --overlap` or `overlap=True`.")
-        lines += [f"{letter} {fate}." for letter, fate in self.unfinished.items()]
-        if self.hyperparameters:
-            named = (f"{name} ({a} against {b})" for name, (a, b) in self.hyperparameters.items())
-            lines.append(f"Set differently: {some_of(list(named))}.")
-        lines += [f"Left out: {note}." for note in self.left_out]
-        return "\n".join(lines)
+        return "\n".join(summary_of(self) + details_of(self))
 
     __repr__ = __str__
 
@@ -118,9 +118,9 @@ class Comparison:
 def compare_runs(
     a: str | os.PathLike[str], b: str | os.PathLike[str], *, rtol: float = RTOL, overlap: bool = False
 ) -> Comparison:
-    """Find where two runs first part. The result prints as a verdict.
+    """Find the step and the layer at which two runs first part, to learn whether a change altered training.
 
-    A value that only one run has, though both sampled its source, is a difference. So is a run that ends earlier.
+    A value that only one run has is a difference if both runs sampled its source. A run that ends earlier differs too.
 
     Args:
         a: A history's folder or a folder above it, as for `load_history`. `RUN@N` is the run as attempt N left it.
@@ -131,6 +131,11 @@ def compare_runs(
     Raises:
         FileNotFoundError: There is no history in or below one of the paths.
         ValueError: The runs have no number in common, or a path holds several runs.
+
+    Example::
+
+        comparison = compare_runs("before", "after", rtol=1e-4)
+        assert comparison.first is None, comparison
     """
     from lit_layerstats.history.comparing import compare
     from lit_layerstats.history.reader import Reader
@@ -143,9 +148,62 @@ def compare_runs(
     return compare(Reader(the_run(a, "compare")), Reader(the_run(b, "compare")), float(rtol), overlap=overlap)
 
 
-def some_of(names: list[str]) -> str:
+def summary_of(comparison: Comparison) -> list[str]:
+    """The verdict's first lines: where the runs part, and what to do if that isn't known exactly."""
+    first = comparison.first
+    if first is None:
+        return [f"The runs agree within {comparison.rtol:g}, over {_extent(comparison)}."]
+    lines = [f"The runs part {first}."]
+    if first.source == LENGTH:
+        lines.append("To compare only the steps that both have, use `compare --overlap` or `overlap=True`.")
+    if comparison.unsampled is not None:
+        since, until = comparison.unsampled
+        steps = f"Step {since} wasn't" if since == until else f"Steps {since} to {until} weren't"
+        doubt = "the layer is unknown" if first.source == "loss" else "they may have parted there, in another layer"
+        lines.append(f"{steps} sampled in both runs, so {doubt}.")
+        lines.append(f"To learn the layer, repeat both runs through step {first.step} with `every_n_train_steps=1`.")
+    return lines
+
+
+def details_of(comparison: Comparison) -> list[str]:
+    """The rest of the verdict."""
+    lines = []
+    if comparison.first is not None:
+        if comparison.last_agreement is not None:
+            lines.append(f"Their statistics agreed within {comparison.rtol:g} up to step {comparison.last_agreement}.")
+        lines += [f"They also differ {other}." for other in comparison.firsts[1:]]
+        apart = comparison.table[comparison.table["gap"] > comparison.rtol].head(3)
+        # Where no layer is known, any that is named would be taken for the cause.
+        is_layer_unknown = comparison.first.source == "loss" and comparison.unsampled is not None
+        if len(apart) and not is_layer_unknown:
+            gaps = (
+                f"{_with_path(str(row.scope), row.path)} in {row.source} {row.statistic}, {row.gap:.2g}"
+                for row in apart.itertuples()
+            )
+            lines.append(f"Furthest apart at the end, by relative gap: {'; '.join(gaps)}.")
+        lines.append(f"Compared: {_extent(comparison)}.")
+    lines += [f"{letter} {fate}." for letter, fate in comparison.unfinished.items()]
+    if comparison.hyperparameters:
+        grouped = names_by_values(comparison.hyperparameters)
+        settings = [f"{some_of(names)} ({a} against {b})" for names, (a, b) in grouped]
+        lines.append(f"Set differently: {some_of(settings, '; ')}.")
+    return lines + [f"Left out: {note}." for note in comparison.left_out]
+
+
+def names_by_values(settings: Mapping[str, Sequence[Any]]) -> list[tuple[list[str], Sequence[Any]]]:
+    """Groups the settings that have the same value in each run, as `lr` and the optimizer's `optim.lr` do.
+
+    The shortest name of a group comes first.
+    """
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for name, values in settings.items():
+        groups.setdefault(tuple(map(str, values)), []).append(name)
+    return [(sorted(names, key=len), settings[names[0]]) for names in groups.values()]
+
+
+def some_of(names: list[str], separator: str = ", ") -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+    return separator.join(names[:_MOST_NAMED]) + more
 
 
 def _with_path(scope: str, path: object) -> str:
@@ -153,12 +211,10 @@ def _with_path(scope: str, path: object) -> str:
     return f"{scope} ({path})" if path and isinstance(path, str) else scope
 
 
-def _count(number: int, noun: str) -> str:
-    if number != 1:
-        noun += "es" if noun.endswith("s") else "s"
-    return f"{number:,} {noun}"
+def _extent(comparison: Comparison) -> str:
+    return f"{counted(comparison.samples, 'sampled step')} and the loss at {counted(comparison.losses, 'step')}"
 
 
-def _migrate_version_0_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Its pickles of a `Comparison` don't say which runs were unfinished."""
-    return {"unfinished": {}} | state
+def _migrate_pickle(state: dict[str, Any]) -> dict[str, Any]:
+    """A `Comparison` that an earlier release pickled lacks these fields."""
+    return {"unfinished": {}, "unsampled": None} | state

@@ -1,6 +1,7 @@
 """Two runs of one plain loop, of which the second gets a change at a known place."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -79,9 +80,36 @@ def test_with_overlap_runs_are_compared_at_the_steps_that_both_have_and_the_rest
     assert "sources that only A has (update, act)" in str(comparison)
 
 
-def test_a_change_between_two_samples_is_dated_by_the_loss():
-    first = compare_runs(run("a", every_n_train_steps=10), run("b", scale_an_output, every_n_train_steps=10)).first
-    assert (first.step, first.source) == (CHANGED, "loss")
+def scale_a_weight(net, _):
+    net.layers[2].mlp.down.weight.data *= 1.5
+
+
+def raise_the_learning_rate(_, optimizer):
+    optimizer.param_groups[0]["lr"] *= 10
+
+
+def test_a_change_between_two_samples_is_dated_by_the_loss_and_blamed_on_no_layer():
+    run("a", every_n_train_steps=4), run("b", scale_a_weight, every_n_train_steps=4)
+    comparison = compare_runs("a", "b")
+    assert [(each.step, each.source) for each in comparison.firsts] == [(CHANGED, "loss")]
+    assert comparison.unsampled == (4, CHANGED)
+    printed = CliRunner().invoke(main, ["compare", "a", "b"]).stdout
+    assert not re.search(r"layer_\d|embedding|head", printed)
+    assert f"repeat both runs through step {CHANGED} with `every_n_train_steps=1`" in printed
+
+    advised = compare_runs(run("c", steps=CHANGED + 1), run("d", scale_a_weight, steps=CHANGED + 1))
+    assert (advised.first.step, advised.first.scope, advised.unsampled) == (CHANGED, "layer_2/mlp", None)
+
+
+def test_a_layer_that_differs_after_unsampled_steps_is_named_with_that_doubt():
+    a = run("a", steps=8, every_n_train_steps=4)
+    comparison = compare_runs(a, run("b", scale_a_gradient, steps=8, every_n_train_steps=4))
+    assert (comparison.first.step, comparison.unsampled) == (7, (4, 6))
+    assert "Steps 4 to 6 weren't sampled in both runs, so they may have parted there" in str(comparison)
+
+    comparison = compare_runs(a, run("c", raise_the_learning_rate, steps=8, every_n_train_steps=4))
+    assert (comparison.first.step, comparison.first.source, comparison.unsampled) == (CHANGED, "lr", None)
+    assert {each.scope for each in comparison.firsts} == {"model"}
 
 
 def test_the_releases_history_is_compared():
