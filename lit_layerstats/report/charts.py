@@ -1,20 +1,20 @@
 """Reads one run into what the page shows of it: its verdict, its scalars, its histograms and its statistics."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lit_layerstats.history.comparing import ForwardOrder, compare, step_shift
-from lit_layerstats.history.comparison import LENGTH, RTOL
-from lit_layerstats.history.differences import Pairs
+from lit_layerstats.history.comparison import LENGTH, RTOL, Difference
 from lit_layerstats.history.format import LEVELS_IN_AN_OCTAVE, OWN_SCALARS, ZERO_BUCKET, About, Kind, StoredFinding
-from lit_layerstats.history.frames import Catalog, Floats, Scalars, first_nonfinite_loss, read_scalars, union
+from lit_layerstats.history.frames import Scalars, first_nonfinite_loss, read_scalars, union
 from lit_layerstats.history.reader import ALL_STEPS, Reader, Selection, Steps
 from lit_layerstats.report.finding_chart import chart_of
-from lit_layerstats.report.grids import Grid, Grids, Survey, column_starts, columns_of, pack, pack_whole
+from lit_layerstats.report.grids import Grids, Landmarks, Survey, columns_of, encode_scalar, pack, pack_whole
+from lit_layerstats.report.ratios import add_ratios, scalar_ratios, shown_parting, shown_verdict
 
 # Fractions of a run's room. The grids of statistics get the rest.
 _FOR_SCALARS = 0.1
@@ -64,7 +64,7 @@ class ChartedRun:
         self._about = reader.about()
         self._survey = Survey.of(reader, budget.span)
         self._scalars = read_scalars(reader, budget.span)
-        self._marked = [finding["step"] for finding in findings]
+        self._landmarks = Landmarks(findings=tuple(finding["step"] for finding in findings))
         self.is_empty = not self._survey.steps and not self._scalars
 
     def encode(self) -> dict[str, Any]:
@@ -72,7 +72,7 @@ class ChartedRun:
         fraction = 1 - _FOR_SCALARS
         if self._reader.parts(Kind.HISTOGRAMS):
             fraction -= _FOR_HISTOGRAMS
-        grids = Grids(self._survey, int(fraction * budget.room), self._marked, is_capped=budget.is_capped)
+        grids = Grids(self._survey, int(fraction * budget.room), self._landmarks, is_capped=budget.is_capped)
         nonfinite_weights = self._fill(grids)
         nonfinite = [step for step in (first_nonfinite_loss(self._scalars), nonfinite_weights) if step is not None]
         samples = len(union(self._survey.steps.values()))
@@ -84,48 +84,52 @@ class ChartedRun:
             "scopes": self._scopes(),
             "note": grids.note,
             "grids": list(grids.encode()),
-            "scalars": self._encode_scalars(self._scalars),
+            "scalars": self._encode_scalars(self._scalars, self._landmarks),
             "histograms": _encode_histograms(self._reader, budget.span, int(_FOR_HISTOGRAMS * budget.room)),
         }
 
-    def over(self, baseline: "ChartedRun") -> dict[str, Any]:
+    def compare_with(self, baseline: "ChartedRun") -> dict[str, Any]:
         """The comparison's verdict, and this run's numbers divided by the baseline's at the steps that both have.
 
-        The verdict is of the whole runs, whichever steps are charted.
+        The verdict is of the whole runs, whichever steps are charted. Call this before either run is encoded, so that
+        both keep the step at which they part.
         """
-        budget = self._budget
-        shift = step_shift(baseline._about, self._about)
-        shared = baseline._survey.shared_with(self._survey, shift)
-        grids = Grids(shared, int((1 - _FOR_SCALARS) * budget.room), self._marked, is_capped=budget.is_capped)
-
-        def add_ratios(pairs: Pairs, catalog: Catalog) -> None:
-            names = [name for name in pairs.a if name in pairs.b and name not in ("size", "nonfinite_frac")]
-            ratios = {name: _ratio(pairs.b[name], pairs.a[name]) for name in names}
-            grids.add(catalog.series, pairs.series, pairs.steps, ratios)
-
         try:
-            comparison = compare(baseline._reader, self._reader, RTOL, on_pairs=add_ratios)
+            comparison = compare(baseline._reader, self._reader, RTOL)
         except ValueError as error:
             reason = str(error)
             # A page holds no path. The longer one goes first, since it may hold the other.
             for run in sorted((baseline, self), key=lambda run: -len(run._url)):
                 reason = reason.replace(run._url, run._name)
-            return {"lines": [f"They can't be compared: {reason}."], "first": None, "ratios": None}
-        lines = str(comparison).splitlines()
+            return {"lines": [f"They can't be compared: {reason}."], "details": [], "first": None, "ratios": None}
+
+        shift = step_shift(baseline._about, self._about)
         first = comparison.first
-        if first is not None and not budget.has_step(first.step):
-            lines[0] += " That step is outside the charted ones."
-            first = None
-        if first is not None and first.source == LENGTH:
-            first = None
+        is_charted = first is None or self._budget.has_step(first.step)
+        parting = first if first is not None and is_charted and first.source != LENGTH else None
+        if parting is not None:
+            baseline._keep(parting)
+            self._keep(replace(parting, step=parting.step + shift))
         return {
-            "lines": lines,
-            "first": first and {name: getattr(first, name) for name in ("step", "source", "scope", "statistic")},
-            "isAbsence": first is not None and None in (first.a, first.b),
-            "ratios": {
-                "grids": list(grids.encode()),
-                "scalars": self._encode_scalars(_scalar_ratios(baseline._scalars, self._scalars, shift)),
-            },
+            **shown_verdict(comparison, is_charted=is_charted),
+            "first": parting and shown_parting(parting),
+            "ratios": self._ratios_to(baseline, shift, parting),
+        }
+
+    def _keep(self, parting: Difference) -> None:
+        self._landmarks = replace(self._landmarks, partings=(*self._landmarks.partings, parting))
+
+    def _ratios_to(self, baseline: "ChartedRun", shift: int, parting: Difference | None) -> dict[str, Any]:
+        """Their steps are numbered as the baseline numbers them."""
+        budget = self._budget
+        findings = (*(step - shift for step in self._landmarks.findings), *baseline._landmarks.findings)
+        landmarks = Landmarks(findings=findings, partings=(parting,) if parting else ())
+        shared = baseline._survey.shared_with(self._survey, shift)
+        grids = Grids(shared, int((1 - _FOR_SCALARS) * budget.room), landmarks, is_capped=budget.is_capped)
+        add_ratios(grids, baseline._reader, self._reader, shift, union(shared.steps.values()))
+        return {
+            "grids": list(grids.encode()),
+            "scalars": self._encode_scalars(scalar_ratios(baseline._scalars, self._scalars, shift), landmarks),
         }
 
     @property
@@ -147,7 +151,7 @@ class ChartedRun:
                 nonfinite.append(int(steps[is_nonfinite].min()))
         return min(nonfinite, default=None)
 
-    def _encode_scalars(self, scalars: Scalars) -> list[dict[str, Any]]:
+    def _encode_scalars(self, scalars: Scalars, landmarks: Landmarks) -> list[dict[str, Any]]:
         """A grid of one row for each. The monitor's own get half of the room, and the user's the other half."""
         room = int(_FOR_SCALARS * self._budget.room)
         monitors = [name for name in OWN_SCALARS if name in scalars and name not in _POSITIONS]
@@ -159,11 +163,8 @@ class ChartedRun:
                 columns = max(_FEWEST_SCALAR_COLUMNS, room // (2 * len(names) * _SCALAR_COLUMN_BYTES))
                 if self._budget.is_capped:
                     columns = min(columns, _MOST_SCALAR_COLUMNS)
-                alone = np.searchsorted(steps, self._marked).tolist()
-                grid = Grid(1, steps, column_starts(len(steps), columns, alone))
-                # To a grid NaN is no value, so one that was measured goes as an infinity. Both show as non-finite.
-                grid.add(np.zeros_like(steps), steps, {"value": np.where(np.isfinite(values), values, np.inf)})
-                encoded.append({"name": name, **grid.encode_both_extremes()})
+                starts = landmarks.column_starts(steps, columns, around=(0, -1))
+                encoded.append({"name": name, **encode_scalar(steps, values, starts)})
         return encoded
 
     def _with_chart(self, finding: StoredFinding) -> dict[str, Any]:
@@ -226,27 +227,6 @@ def _headline(about: About, findings: list[StoredFinding], has_samples: bool) ->
     so_far = " so far" if about.state == "running" else ""
     count = len(about.checks_that_ran)
     return "good", f"No findings{so_far} from {count} {'check' if count == 1 else 'checks'}"
-
-
-def _scalar_ratios(baseline: Scalars, other: Scalars, shift: int) -> Scalars:
-    """`shift` is what the other's number for a step is over the baseline's."""
-    ratios = {}
-    for name, (baseline_steps, baseline_values) in baseline.items():
-        if name not in other:
-            continue
-        other_steps, other_values = other[name]
-        steps, in_baseline, in_other = np.intersect1d(
-            baseline_steps, other_steps - shift, assume_unique=True, return_indices=True
-        )
-        if len(steps):
-            ratios[name] = steps, _ratio(other_values[in_other], baseline_values[in_baseline])
-    return ratios
-
-
-def _ratio(values: Floats, baseline: Floats) -> Floats:
-    """Equal values give 1, even zeros."""
-    with np.errstate(all="ignore"):
-        return np.where(values == baseline, 1.0, values / baseline)
 
 
 def _encode_histograms(reader: Reader, span: Steps, room: int) -> dict[str, Any] | None:

@@ -7,10 +7,19 @@ from functools import partial
 from typing import Any
 
 from lit_layerstats._failures import warn
-from lit_layerstats.history.format import StoredFinding, differing_settings
+from lit_layerstats.history.format import StoredFinding
 from lit_layerstats.history.reader import ALL_STEPS, Reader, Steps
 from lit_layerstats.report.charts import Budget, ChartedRun, findings_in_words
-from lit_layerstats.report.runs import Attempt, NamedRun, abandoned_attempts, descriptions, gather
+from lit_layerstats.report.runs import (
+    Attempt,
+    NamedRun,
+    abandoned_attempts,
+    descriptions,
+    gather,
+    has_failed,
+    settings_table,
+    to_compare,
+)
 from lit_layerstats.report.sweep import CellResult, summarize_sweep
 
 # In base64 and with the names, this many bytes of numbers keep a page under 15 MB. With `--steps` it may be larger.
@@ -86,6 +95,7 @@ class _Entry:
     name: str
     reader: Reader
     findings: list[StoredFinding]
+    has_failed: bool
     is_abandoned: bool = False
 
 
@@ -100,37 +110,37 @@ def contents_of(paths: Sequence[str], span: Steps) -> dict[str, Any]:
             notes.append(note)
 
     readers = {run: Reader(run.stored, partial(notify, run)) for run in named}
-    entries = {run: _Entry(run.name, reader, reader.findings()) for run, reader in readers.items()}
+    entries = {}
+    for run, reader in readers.items():
+        findings = reader.findings()
+        entries[run] = _Entry(run.name, reader, findings, has_failed=has_failed(reader, findings))
     attempts = {run: list(abandoned_attempts(reader, partial(notify, run))) for run, reader in readers.items()}
 
     def concern(run: NamedRun) -> tuple[bool, bool]:
-        return bool(entries[run].findings), any(attempt.went_wrong for attempt in attempts[run])
+        return entries[run].has_failed, any(attempt.went_wrong for attempt in attempts[run])
 
     # The baseline comes first, and then the runs in which something is or was wrong.
     ranked = named[:1] + sorted(named[1:], key=concern, reverse=True)
     if len(ranked) > _MOST_RUNS:
         notes.append(
-            f"{_MOST_RUNS} of {len(ranked)} runs are in the report, those with findings first: name runs to see others"
+            f"{_MOST_RUNS} of {len(ranked)} runs are in the report, those that failed first: name runs to see others"
         )
         warn(notes[-1])
-    shown = {run: attempts[run] for run in named if run in ranked[:_MOST_RUNS]}
+    shown = {run: attempts[run] for run in ranked[:_MOST_RUNS]}
     drawn = [entries[run] for run in shown] + _attempts_to_draw(shown)
-    compared = [] if cells else [entries[run] for run in ranked[1 : 1 + _MOST_COMPARED]]
+    compared = [entries[run] for run in to_compare(list(shown), is_sweep=bool(cells))[:_MOST_COMPARED]]
     encoded = _encode_runs(drawn, compared, span)
 
     if span != ALL_STEPS:
         notes.insert(0, f"The charts have only steps {_in_words(span)}.")
     if cuts := {run["note"] for run in encoded} - {""}:
         notes.append(f"To keep the page small, {min(cuts)}. A report of fewer runs, or with --steps, has more room.")
-    differing = differing_settings([entry.reader.about() for entry in drawn])
     return {
         "title": _title(named, cells),
         "notes": notes,
         "runs": encoded,
         "abandoned": [_described(run, attempt) for run in shown for attempt in shown[run]],
-        "differing": [
-            (name, ["" if value is None else str(value) for value in values]) for name, values in differing.items()
-        ],
+        "differing": settings_table([entry.reader.about() for entry in drawn]),
         "sweep": [asdict(group) for group in summarize_sweep(cells)],
         "glossary": {
             "sources": _SOURCES,
@@ -144,34 +154,41 @@ def contents_of(paths: Sequence[str], span: Steps) -> dict[str, Any]:
 def _title(named: list[NamedRun], cells: list[CellResult]) -> str:
     if len(named) == 1:
         return named[0].name
-    return "k-shot sweep" if cells else f"{len(named)} runs"
+    is_sweep = cells and not (named and all(run.is_singled_out for run in named))
+    return "k-shot sweep" if is_sweep else f"{len(named)} runs"
 
 
 def _encode_runs(entries: list[_Entry], compared: list[_Entry], span: Steps) -> list[dict[str, Any]]:
     """The first entry is the baseline."""
+    if not entries:
+        return []
     room = _ROOM if span == ALL_STEPS else _ROOM_WITH_STEPS
-    budget = Budget(span, room // max(1, len(entries) + len(compared)))
-    abouts = [entry.reader.about() for entry in entries]
-    runs = []
-    baseline = None
-    is_empty = True
-    for entry, about, description in zip(entries, abouts, descriptions(abouts), strict=True):
+    budget = Budget(span, room // (len(entries) + len(compared)))
+    baseline = ChartedRun(entries[0].name, entries[0].reader, entries[0].findings, budget)
+    is_empty = baseline.is_empty
+    others = []
+    for entry in entries[1:]:
         run = ChartedRun(entry.name, entry.reader, entry.findings, budget)
-        baseline = baseline or run
         is_empty = is_empty and run.is_empty
-        runs.append(
-            {
-                "name": entry.name,
-                "description": description,
-                "settings": [(name, str(value)) for name, value in about.settings.items()],
-                "isAbandoned": entry.is_abandoned,
-                **run.encode(),
-                "comparison": run.over(baseline) if entry in compared else None,
-            }
-        )
-    if entries and is_empty and span != ALL_STEPS:
+        comparison = run.compare_with(baseline) if entry in compared else None
+        others.append({**run.encode(), "comparison": comparison})
+    if is_empty and span != ALL_STEPS:
         raise ValueError(f"nothing was stored for steps {_in_words(span)}: give steps that the run has taken")
-    return runs
+
+    # The baseline is encoded last, when it knows each step at which another run parts from it.
+    encoded = [{**baseline.encode(), "comparison": None}, *others]
+    abouts = [entry.reader.about() for entry in entries]
+    return [
+        {
+            "name": entry.name,
+            "description": description,
+            "settings": [(name, str(value)) for name, value in about.settings.items()],
+            "hasFailed": entry.has_failed,
+            "isAbandoned": entry.is_abandoned,
+            **numbers,
+        }
+        for entry, about, description, numbers in zip(entries, abouts, descriptions(abouts), encoded, strict=True)
+    ]
 
 
 def _attempts_to_draw(attempts: dict[NamedRun, list[Attempt]]) -> list[_Entry]:
@@ -184,7 +201,8 @@ def _attempts_to_draw(attempts: dict[NamedRun, list[Attempt]]) -> list[_Entry]:
             reader = attempt.reader
             if attempt.is_worth_drawing and reader.run.identity not in taken:
                 taken.add(reader.run.identity)
-                entry = _Entry(run.name_of(attempt.steps.attempt), reader, attempt.findings, is_abandoned=True)
+                name = run.name_of(attempt.steps.attempt)
+                entry = _Entry(name, reader, attempt.findings, has_failed=attempt.went_wrong, is_abandoned=True)
                 group = wrong if attempt.went_wrong else others
                 group.append(entry)
     return (wrong + others)[:_MOST_ATTEMPTS]

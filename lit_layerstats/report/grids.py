@@ -7,7 +7,7 @@ cell shows the one value of them that stands out most. The page gets the arrays 
 import base64
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lit_layerstats.history.comparison import Difference
 from lit_layerstats.history.format import LABELS, STATISTICS
 from lit_layerstats.history.frames import Catalog, Floats, Ints, Series, steps_by_source
 from lit_layerstats.history.reader import Reader, Selection, Steps
@@ -26,8 +27,10 @@ _FEW_COLUMNS = 48
 _SECONDARY = frozenset(STATISTICS) - {"rms", "ratio", "absmax", "nonfinite_frac"}
 # A value and the offset of its step.
 _CELL_BYTES = 6
-# The samples around a finding that get a column each, the most needed first.
-_AROUND_A_FINDING = (0, -1, 1, -2, -3, 2)
+# The samples around a finding or a parting that get a column each, the most needed first.
+_AROUND_A_LANDMARK = (0, -1, 1, -2, -3, 2)
+# So many columns are set aside for single samples, so that the others are the same with them and without.
+_SPARE_COLUMNS = 16
 # The two values that a cell of a thinned grid keeps.
 _LEAST = 0
 _GREATEST = 1
@@ -67,6 +70,33 @@ class Survey:
         return replace(self, steps={source: steps for source, steps in shared.items() if len(steps)})
 
 
+@dataclass(frozen=True)
+class Landmarks:
+    """What the page's words point to, so that thinning must spare it."""
+
+    findings: tuple[int, ...] = ()
+    """Their steps."""
+    partings: tuple[Difference, ...] = ()
+    """Where the run first differs from each that it is compared with, by its own step numbers."""
+
+    def column_starts(self, steps: Ints, most: int, around: Sequence[int] = (0,)) -> Ints:
+        """The index among `steps` of the first sample of each of about `most` columns.
+
+        The first sample, the last one and that of each parting get a column to themselves. So do the samples at the
+        offsets `around` a finding or a parting, as far as there is room.
+        """
+        count = len(steps)
+        if count <= most:
+            return np.arange(count)
+        partings = np.searchsorted(steps, [parting.step for parting in self.partings]).tolist()
+        findings = np.searchsorted(steps, self.findings).tolist()
+        wanted = [sample + offset for offset in around for sample in findings + partings]
+        singles = np.array([0, count - 1, *partings, *wanted[: most // 8]])
+        evenly = np.linspace(0, count, most - min(most // 8, _SPARE_COLUMNS), endpoint=False).astype(np.int64)
+        edges = np.concatenate([evenly, singles, singles + 1])
+        return np.unique(edges[(edges >= 0) & (edges < count)])
+
+
 class _GridKey(NamedTuple):
     source: str
     of_tensors: bool
@@ -79,11 +109,12 @@ class _GridKey(NamedTuple):
 class Grids:
     """A run's grids. Each source has one for its single tensors, and one with more columns for its other scopes."""
 
-    def __init__(self, survey: Survey, room: int, marked: Sequence[int], *, is_capped: bool) -> None:
-        """`room` is in bytes. `marked` are the steps of findings. `is_capped` limits the columns in any case."""
+    def __init__(self, survey: Survey, room: int, landmarks: Landmarks, *, is_capped: bool) -> None:
+        """`room` is in bytes. `is_capped` limits the columns in any case."""
         self.note = ""
         """What had to be left out, if anything."""
         self._survey = survey
+        self._partings = landmarks.partings
         self._left_out_of_tensors: frozenset[str] = frozenset()
         self._rows: dict[_GridKey, dict[str, int]] = defaultdict(dict)
         for series in survey.catalog.series:
@@ -96,15 +127,18 @@ class Grids:
         cells_per_column = self._cells_per_column(of_tensors=False) + self._cells_per_column(of_tensors=True)
         self._is_narrow = 8 * most * cells_per_column > room
         scope_columns, tensor_columns = self._divide_room(room // _CELL_BYTES, most)
+        if not tensor_columns:
+            self._leave_out_tensors()
+            tensor_columns = scope_columns
 
         self._grids: dict[_GridKey, Grid] = {}
         for key, rows in self._rows.items():
-            columns = tensor_columns if key.of_tensors else scope_columns
-            if columns:
-                steps = survey.steps[key.source]
-                around = _AROUND_A_FINDING[:1] if key.of_tensors else _AROUND_A_FINDING
-                alone = [int(np.searchsorted(steps, step)) + offset for offset in around for step in marked]
-                self._grids[key] = Grid(len(rows), steps, column_starts(len(steps), columns, alone))
+            steps = survey.steps[key.source]
+            if key.of_tensors:
+                starts = landmarks.column_starts(steps, tensor_columns)
+            else:
+                starts = landmarks.column_starts(steps, scope_columns, _AROUND_A_LANDMARK)
+            self._grids[key] = Grid(len(rows), steps, starts)
 
     def add(self, series: Sequence[Series], indices: Ints, steps: Ints, values: Mapping[str, Floats]) -> None:
         """`indices` says which of `series` each value is of. Series that the survey didn't find are passed over."""
@@ -127,6 +161,16 @@ class Grids:
     def _left_out(self, key: _GridKey) -> frozenset[str]:
         return self._left_out_of_tensors if key.of_tensors else frozenset()
 
+    def _leave_out_tensors(self) -> None:
+        """All but those in which runs part."""
+        self._rows = {key: rows for key, rows in self._rows.items() if not key.of_tensors}
+        partings = {(parting.source, parting.scope) for parting in self._partings}
+        for series in self._survey.catalog.series:
+            is_parting = (series.source, series.scope) in partings
+            if is_parting and series.detail == "tensor" and series.source in self._survey.steps:
+                rows = self._rows.setdefault(_GridKey.of(series), {})
+                rows[series.scope] = len(rows)
+
     def _cells_per_column(self, *, of_tensors: bool) -> int:
         cells = 0
         for key, rows in self._rows.items():
@@ -145,7 +189,7 @@ class Grids:
 
         has_tensors = any(key.of_tensors for key in self._rows)
         if has_tensors and for_tensors // per_tensor_column < min(most, _FEW_COLUMNS):
-            self._left_out_of_tensors = _SECONDARY
+            self._left_out_of_tensors = _SECONDARY - {parting.statistic for parting in self._partings}
             self.note = "single tensors have only their main statistics"
             per_tensor_column = self._cells_per_column(of_tensors=True)
             if for_tensors // per_tensor_column < min(most, _FEWEST_COLUMNS):
@@ -210,20 +254,7 @@ class Grid:
                 shown = values[0]
                 offsets = None
             statistics[name] = {"values": _pack_narrow(shown) if is_narrow else pack(shown), "offsets": offsets}
-        return {**self._columns(repeats=1), "statistics": statistics}
-
-    def encode_both_extremes(self) -> dict[str, Any]:
-        """Each column stands twice, with its earlier extreme and its later one. A noisy curve then keeps its width."""
-        if not self._is_thinned:
-            return self.encode(is_narrow=False)
-        statistics = {}
-        for name, values in self._values.items():
-            order = self._offsets[name].argsort(0)
-            ordered = np.take_along_axis(values, order, 0)
-            offsets = np.take_along_axis(self._offsets[name], order, 0)
-            ordered[1, offsets[0] == offsets[1]] = np.nan
-            statistics[name] = {"values": pack(ordered.T), "offsets": pack_whole(offsets.T.astype(np.int64))}
-        return {**self._columns(repeats=2), "statistics": statistics}
+        return {**_encode_columns(self._steps, self._starts), "statistics": statistics}
 
     def _keep(self, name: str, side: int, sign: int, cells: Ints, found: Floats, offsets: Ints) -> None:
         """Of the held value and the found one, both times `sign`, the greater stays. Of equal ones, the earlier."""
@@ -233,20 +264,22 @@ class Grid:
         self._values[name][side, cells[wins]] = sign * found[wins]
         self._offsets[name][side, cells[wins]] = offsets[wins]
 
-    def _columns(self, *, repeats: int) -> dict[str, Packed]:
-        ends = np.append(self._starts[1:], len(self._steps))
-        arrays = {"firsts": self._steps[self._starts], "lasts": self._steps[ends - 1], "counts": ends - self._starts}
-        return {name: pack_whole(array.repeat(repeats)) for name, array in arrays.items()}
 
+def encode_scalar(steps: Ints, values: Floats, starts: Ints) -> dict[str, Any]:
+    """As a grid of one row. A column of several steps stands once for each extreme, so a noisy curve keeps its width.
 
-def column_starts(samples: int, most: int, alone: Collection[int] = ()) -> Ints:
-    """The first sample of each of about `most` columns. The first, the last and those in `alone` get one each."""
-    if samples <= most:
-        return np.arange(samples)
-    singles = np.array([0, samples - 1, *list(alone)[: most // 8]])
-    evenly = np.linspace(0, samples, max(1, most - len(singles)), endpoint=False).astype(np.int64)
-    edges = np.concatenate([evenly, singles, singles + 1])
-    return np.unique(edges[(edges >= 0) & (edges < samples)])
+    In a grid NaN is no value, so `nonfinite_frac` tells which values were measured as NaN or infinite.
+    """
+    ranked = np.where(np.isnan(values), np.inf, values)
+    samples = np.arange(len(steps))
+    shown = np.union1d(_greatest(-ranked, samples, starts)[1], _greatest(ranked, samples, starts)[1])
+    columns = np.searchsorted(starts, shown, "right") - 1
+    offsets = pack_whole(steps[shown] - steps[starts[columns]]) if len(starts) < len(steps) else None
+    statistics = {"value": {"values": pack(values[shown]), "offsets": offsets}}
+    is_nonfinite = ~np.isfinite(values[shown])
+    if is_nonfinite.any():
+        statistics["nonfinite_frac"] = {"values": pack(is_nonfinite.astype(np.float32)), "offsets": offsets}
+    return {**_encode_columns(steps, starts, columns), "statistics": statistics}
 
 
 def columns_of(table: pa.Table) -> dict[str, Floats]:
@@ -264,6 +297,13 @@ def pack_whole(numbers: Ints) -> Packed:
     largest = numbers.max(initial=0)
     is_small = numbers.min(initial=0) >= 0 and largest < 2**32
     return pack(numbers.astype(np.min_scalar_type(largest) if is_small else np.float64))
+
+
+def _encode_columns(steps: Ints, starts: Ints, columns: Ints | slice = slice(None)) -> dict[str, Packed]:
+    """The first step, the last step and the number of samples of each of the columns."""
+    ends = np.append(starts[1:], len(steps))
+    arrays = {"firsts": steps[starts], "lasts": steps[ends - 1], "counts": ends - starts}
+    return {name: pack_whole(array[columns]) for name, array in arrays.items()}
 
 
 def _pack_narrow(values: Floats) -> Packed:

@@ -9,13 +9,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from lit_layerstats.history.comparison import names_by_values
 from lit_layerstats.history.format import About, StoredFinding, differing_settings
 from lit_layerstats.history.frames import first_nonfinite_loss, read_scalars
 from lit_layerstats.history.reader import Abandoned, Notify, Reader
+from lit_layerstats.history.redaction import LEFT_OUT
 from lit_layerstats.history.runs import StoredRun, find_runs
 from lit_layerstats.report.sweep import CellResult, find_cells
 
-_MOST_SETTINGS = 3
+# A description has this many settings, or more if it takes more to tell the runs apart.
+_USUAL_SETTINGS = 3
 _LONGEST_SETTING = 40
 _NUMBERED = re.compile(r"version_\d+|run-\d+")
 # Each preemption abandons the few steps since a checkpoint. Going back by more than this fraction of a run is a choice.
@@ -28,6 +31,8 @@ class NamedRun:
     name: str
     relative_path: str | None
     """Its folder from the working one, if the user named it by such a path."""
+    is_singled_out: bool
+    """Whether one of the user's paths stands for this run alone."""
 
     def name_of(self, attempt: int) -> str:
         return f"{self.name.removesuffix(self.stored.suffix)}@{attempt}"
@@ -59,6 +64,7 @@ def gather(paths: Sequence[str]) -> tuple[list[NamedRun], list[CellResult]]:
     """The runs in the order of `paths`, and the cells of sweeps by task and k."""
     runs: dict[str, StoredRun] = {}
     relative_paths: dict[str, str | None] = {}
+    singled_out: set[str] = set()
     for path in paths:
         try:
             found = find_runs(path)
@@ -67,24 +73,59 @@ def gather(paths: Sequence[str]) -> tuple[list[NamedRun], list[CellResult]]:
                 raise
             continue
         is_relative = not (os.path.isabs(path) or "://" in path or path.startswith("~"))
+        if len(found) == 1:
+            singled_out.add(found[0].identity)
         for run in found:
             runs[run.identity] = run
             relative_paths[run.identity] = os.path.relpath(_url_of_folder(run)) if is_relative else None
     names = _short_names(list(runs.values()))
-    named = list(map(NamedRun, runs.values(), names, relative_paths.values()))
+    named = [
+        NamedRun(stored=run, name=name, relative_path=relative_paths[identity], is_singled_out=identity in singled_out)
+        for (identity, run), name in zip(runs.items(), names, strict=True)
+    ]
     return named, find_cells(*(Path(path) for path in paths if os.path.isdir(path)))
 
 
+def has_failed(reader: Reader, findings: list[StoredFinding]) -> bool:
+    """Whether the run has a finding, ended in an exception, or has a loss that isn't finite."""
+    return bool(findings) or reader.about().state == "failed" or first_nonfinite_loss(read_scalars(reader)) is not None
+
+
+def to_compare(runs: Sequence[NamedRun], *, is_sweep: bool) -> list[NamedRun]:
+    """Those that are compared with the first. A sweep's cells differ from the start, so they must be asked for."""
+    if is_sweep and len(runs) > 2:
+        return [run for run in runs[1:] if run.is_singled_out]
+    return list(runs[1:])
+
+
+def settings_table(abouts: Sequence[About]) -> list[tuple[str, tuple[str, ...]]]:
+    """Each run's value of the settings that differ. Settings with the same values in all runs share a row."""
+    return [
+        (", ".join(names), tuple("" if value is None else str(value) for value in values))
+        for names, values in names_by_values(differing_settings(abouts))
+    ]
+
+
 def descriptions(abouts: Sequence[About]) -> list[str]:
-    """Each run's model class, and the first hyperparameters in which the runs differ."""
-    # Only what the runs that have it disagree on. Paths and the like are long, and say no more than the run's name.
-    differing = {name: values for name, values in differing_settings(abouts).items() if _is_disputed(name, abouts)}
-    short = [name for name, values in differing.items() if all(len(f"{v}") <= _LONGEST_SETTING for v in values)]
-    found = []
-    for index, about in enumerate(abouts):
-        settings = [f"{name}={differing[name][index]}" for name in short if name in about.hyperparameters]
-        found.append(", ".join(filter(None, [about.model, *settings[:_MOST_SETTINGS]])))
-    return found
+    """Each run's model class, with the settings that tell it from the others."""
+    differing = differing_settings(abouts)
+    differing.pop("model class", None)
+    # Paths and the like are long, and say no more than the run's name.
+    candidates = [
+        names[0]
+        for names, values in names_by_values(differing)
+        if all(len(str(value)) <= _LONGEST_SETTING for value in values)
+    ]
+    disputed = [name for name in candidates if _is_disputed(name, abouts)]
+
+    chosen: list[str] = []
+    for name in dict.fromkeys(disputed + candidates):
+        if _count_distinct(abouts, [*chosen, name]) > _count_distinct(abouts, chosen):
+            chosen.append(name)
+    others = [name for name in disputed if name not in chosen]
+    chosen += others[: max(0, _USUAL_SETTINGS - len(chosen))]
+    chosen.sort(key=candidates.index)
+    return [_description(about, chosen) for about in abouts]
 
 
 def abandoned_attempts(current: Reader, notify: Notify) -> Iterator[Attempt]:
@@ -102,7 +143,18 @@ def abandoned_attempts(current: Reader, notify: Notify) -> Iterator[Attempt]:
         yield Attempt(steps=steps, reader=reader, findings=findings, nonfinite=first_nonfinite_loss(scalars))
 
 
+def _description(about: About, names: list[str]) -> str:
+    settings = about.settings
+    known = [f"{name}={settings[name]}" for name in names if settings.get(name, LEFT_OUT) != LEFT_OUT]
+    return ", ".join(filter(None, [about.model, *known]))
+
+
+def _count_distinct(abouts: Sequence[About], names: list[str]) -> int:
+    return len({_description(about, names) for about in abouts})
+
+
 def _is_disputed(name: str, abouts: Sequence[About]) -> bool:
+    """Whether the runs that have this hyperparameter disagree on it. That says more than that some runs lack it."""
     return len({about.hyperparameters[name] for about in abouts if name in about.hyperparameters}) > 1
 
 
@@ -120,10 +172,12 @@ def _short_names(runs: list[StoredRun]) -> list[str]:
 
 
 def _shortenings(paths: list[list[str]]) -> Iterator[list[list[str]]]:
-    """What follows the folders that all share, or else more and more of their last folders."""
+    """What lies between the first and the last folders that all share, or else more and more of their last folders."""
     shared = len(os.path.commonprefix([path[:-1] for path in paths]))  # noqa: RUF071  Of lists.
     if len(paths) > 1 and shared:
-        yield [path[shared:] for path in paths]
+        rests = [path[shared:] for path in paths]
+        shared_end = len(os.path.commonprefix([rest[:0:-1] for rest in rests]))  # noqa: RUF071
+        yield [rest[: len(rest) - shared_end] for rest in rests]
         return
     fewest = 2 if any(_NUMBERED.fullmatch(path[-1]) for path in paths) else 1
     for count in range(fewest, max([fewest, *map(len, paths)]) + 1):

@@ -54,10 +54,16 @@ class CellResult:
     record: dict[str, Any] = field(default_factory=dict)
     trouble: str | None = None
     """Why it has no scores."""
+    searched: tuple[str, ...] = ()
+    """The folders from its task's down to the one that the user named, if that lies deeper."""
 
     @property
     def name(self) -> str:
         return f"{self.task}/novel/run-{self.run}/{self.k}-shot/shuffle_seed-{self.seed}"
+
+    def is_in(self, searched: tuple[str, ...]) -> bool:
+        folders = self.name.removeprefix(f"{self.task}/").split("/")
+        return tuple(folders[: len(searched)]) == searched
 
     def baseline_of(self, task: str) -> str | None:
         """Its `init`, if it is a baseline of that task. A task may be named "...-random" for other reasons."""
@@ -117,7 +123,8 @@ def find_cells(*tops: Path) -> list[CellResult]:
             is_inside = top in task_folder.parents and output == folder
             task = task_folder.relative_to(top).as_posix() if is_inside else task_folder.name
             if output not in cells or output == folder:
-                cell = CellResult(task=task, run=match["run"], k=int(match["k"]), seed=match["seed"])
+                searched = top.parts[len(task_folder.parts) :]
+                cell = CellResult(task=task, run=match["run"], k=int(match["k"]), seed=match["seed"], searched=searched)
                 cells[output] = _read(cell, output)
     return _with_gaps(_told_apart(cells))
 
@@ -184,18 +191,23 @@ def _read(cell: CellResult, folder: Path) -> CellResult:
 
 
 def _with_gaps(cells: list[CellResult]) -> list[CellResult]:
-    """Sorted, and with a missing cell for each k that a task lacks for one of its seeds, or of its baselines'."""
+    """Sorted, and with a missing cell for each k that a task lacks for one of its seeds, or of its baselines'.
+
+    A cell is missing only where it was looked for. Whoever names two cells hasn't asked for the others.
+    """
     # Checkpoints that no longer lead to their results look like a missing cell, and must not hide those results.
     known = {cell.name: cell for cell in sorted(cells, key=lambda cell: bool(cell.record))}
     for task in {cell.task for cell in cells}:
         of_task = [cell for cell in cells if cell.task == task]
         ks = {cell.k for cell in of_task}
         runs = {cell.run for cell in of_task}
+        searches = {cell.searched for cell in of_task}
         baselines = [cell for cell in cells if cell.baseline_of(task) and cell.run in runs]
         for run, seed in {(cell.run, cell.seed) for cell in of_task + baselines}:
             for k in ks:
                 gap = CellResult(task=task, run=run, k=k, seed=seed, trouble="missing")
-                known.setdefault(gap.name, gap)
+                if any(map(gap.is_in, searches)):
+                    known.setdefault(gap.name, gap)
     return sorted(known.values(), key=lambda cell: (cell.task, cell.k, cell.run, cell.seed.zfill(20)))
 
 

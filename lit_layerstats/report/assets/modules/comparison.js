@@ -7,10 +7,9 @@ import { lineStyle, swatch } from "report/theme.js";
 import { drawnRuns, go, isRatio } from "report/view.js";
 
 function verdictOf(run) {
-  const { lines, first, isAbsence } = run.comparison;
+  const { lines, details, first } = run.comparison;
   function show() {
-    // A value that only one run has makes no ratio.
-    const mode = isAbsence ? null : "ratio";
+    const mode = first.hasRatio ? "ratio" : null;
     const shared = { run: [runs[0].name, run.name], mode, at: first.step, scale: null, from: null, to: null };
     if (first.source !== first.statistic)
       return explore({ ...shared, source: first.source, stat: first.statistic, scope: first.scope });
@@ -25,12 +24,13 @@ function verdictOf(run) {
       lines[0],
       first && link(`first ${run.name}`, "Show it", show),
     ),
-    lines.length > 1 &&
+    lines.length > 1 && h("p", null, lines.slice(1).join(" ")),
+    details.length > 0 &&
       h(
         "details",
         null,
         h("summary", null, "More"),
-        lines.slice(1).map((line) => faint(line)),
+        details.map((line) => faint(line)),
       ),
   ];
 }
