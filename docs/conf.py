@@ -26,6 +26,8 @@ exclude_patterns = [".*", "build"]
 myst_heading_anchors = 6
 myst_ref_domains = ["std"]
 highlight_language = "text"
+# A value in quotes, or an option with two hyphens, stays as one would type it.
+smartquotes = False
 
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
