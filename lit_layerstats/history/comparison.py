@@ -76,12 +76,23 @@ class Comparison:
         hyperparameters: The values in A and in B of each hyperparameter or version that differs.
         unfinished: What became of "A" and of "B", for each that didn't finish.
 
-    Example::
-
-        comparison = compare_runs("before", "after")
-        if comparison.first is not None:
-            print(comparison.first.step, comparison.first.scope)
-            print(comparison.table.head())
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> from lit_layerstats import compare_runs, watch
+        >>> for folder, lr in [("slow", 0.01), ("fast", 0.1)]:
+        ...     _ = torch.manual_seed(0)
+        ...     model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3)))
+        ...     optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+        ...     with watch(model, optimizer, dirpath=folder, verbose=False) as watcher:
+        ...         model(torch.randn(8, 4)).square().mean().backward()
+        ...         optimizer.step()
+        ...         watcher.step()
+        >>> comparison = compare_runs("slow", "fast")
+        >>> comparison.first.step, comparison.first.source
+        (0, 'update')
+        >>> comparison.hyperparameters
+        {'optim.lr': (0.01, 0.1)}
     """
 
     first: Difference | None
@@ -105,7 +116,7 @@ class Comparison:
     __repr__ = __str__
 
     def to_json(self) -> str:
-        """Strict JSON, in which a number that isn't finite is null."""
+        """All the attributes as strict JSON, for another program. A number that isn't finite becomes null."""
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__} | {
             "first": self.first and asdict(self.first),
             "firsts": [asdict(each) for each in self.firsts],
@@ -132,10 +143,23 @@ def compare_runs(
         FileNotFoundError: There is no history in or below one of the paths.
         ValueError: The runs have no number in common, or a path holds several runs.
 
-    Example::
+    Example:
+        The second run has another activation function in layer 1.
 
-        comparison = compare_runs("before", "after", rtol=1e-4)
-        assert comparison.first is None, comparison
+        >>> import torch
+        >>> from torch import nn
+        >>> from lit_layerstats import compare_runs, watch
+        >>> for folder, activation in [("before", nn.Tanh()), ("after", nn.GELU())]:
+        ...     _ = torch.manual_seed(0)
+        ...     model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3)))
+        ...     model[1][1] = activation
+        ...     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        ...     with watch(model, optimizer, dirpath=folder, verbose=False) as watcher:
+        ...         model(torch.randn(8, 4)).square().mean().backward()
+        ...         optimizer.step()
+        ...         watcher.step()
+        >>> print(compare_runs("before", "after"))
+        The runs part at step 0, in `act` of layer_1...
     """
     from lit_layerstats.history.comparing import compare
     from lit_layerstats.history.reader import Reader
@@ -158,9 +182,9 @@ def summary_of(comparison: Comparison) -> list[str]:
         lines.append("To compare only the steps that both have, use `compare --overlap` or `overlap=True`.")
     if comparison.unsampled is not None:
         since, until = comparison.unsampled
-        steps = f"Step {since} wasn't" if since == until else f"Steps {since} to {until} weren't"
+        steps = f"Step {since} has" if since == until else f"Steps {since} to {until} have"
         doubt = "the layer is unknown" if first.source == "loss" else "they may have parted there, in another layer"
-        lines.append(f"{steps} sampled in both runs, so {doubt}.")
+        lines.append(f"{steps} no sample to compare, so {doubt}.")
         lines.append(f"To learn the layer, repeat both runs through step {first.step} with `every_n_train_steps=1`.")
     return lines
 

@@ -105,7 +105,7 @@ def test_a_layer_that_differs_after_unsampled_steps_is_named_with_that_doubt():
     a = run("a", steps=8, every_n_train_steps=4)
     comparison = compare_runs(a, run("b", scale_a_gradient, steps=8, every_n_train_steps=4))
     assert (comparison.first.step, comparison.unsampled) == (7, (4, 6))
-    assert "Steps 4 to 6 weren't sampled in both runs, so they may have parted there" in str(comparison)
+    assert "Steps 4 to 6 have no sample to compare, so they may have parted there" in str(comparison)
 
     comparison = compare_runs(a, run("c", raise_the_learning_rate, steps=8, every_n_train_steps=4))
     assert (comparison.first.step, comparison.first.source, comparison.unsampled) == (CHANGED, "lr", None)
