@@ -1,65 +1,95 @@
-// A sweep's scores by the number of shots, and how far each layer has moved.
+// A sweep's scores by the number of shots, their gains over a baseline, and how far each layer has moved.
 
 import { categoriesChart } from "report/categories.js";
 import { contents, distinct } from "report/data.js";
 import { faint, h } from "report/dom.js";
 import { lineStyle } from "report/theme.js";
 
-// `estimateOf` gives the estimate for a line's name and a label, if there is one.
-function chart(title, header, names, labels, estimateOf) {
-  const points = names.map((name) => labels.map((label) => estimateOf(name, label)));
-  const lines = names.map((name, n) => ({
+const { sweep } = contents;
+const tasksOf = (groups) => distinct(groups.map((group) => group.task));
+const shotsOf = (groups) => distinct(groups.map((group) => group.k).sort((a, b) => a - b)).map((k) => `k=${k}`);
+const find = (groups, task, shots) => groups.find((group) => group.task === task && `k=${group.k}` === shots);
+
+// `estimateOf` gives the estimate for a line's name and a label, if there is one. `header` names the table's columns
+// for the line, the label and the count. A line's place in `allNames` gives its style, which it keeps in every chart.
+function estimatesChart({ header, names, allNames, labels, estimateOf, ...options }) {
+  const pointOf = (estimate) =>
+    estimate && { value: estimate.mean, interval: estimate.interval, remark: ` (${header[2]} = ${estimate.n})` };
+  const lines = names.map((name) => ({
     name,
-    style: lineStyle(n),
-    points: points[n].map((own) => own && { value: own.mean, interval: own.interval, remark: ` (n = ${own.n})` }),
+    style: lineStyle(allNames.indexOf(name)),
+    points: labels.map((label) => pointOf(estimateOf(name, label))),
   }));
-  const rows = names.flatMap((name, n) =>
-    points[n].flatMap((own, i) =>
-      own ? [[name, labels[i], own.n, own.mean, own.std, own.margin, ...(own.interval ?? [null, null])]] : [],
-    ),
-  );
-  return categoriesChart({
-    title,
-    labels,
-    lines,
-    isLog: false,
-    numbers: () => [[...header, "n", "mean", "std", "95% margin", "from", "to"], ...rows],
+  function rowsAt(name, label) {
+    const estimate = estimateOf(name, label);
+    if (!estimate) return [];
+    return [
+      [name, label, estimate.n, estimate.mean, estimate.std, estimate.margin, ...(estimate.interval ?? [null, null])],
+    ];
+  }
+  const numbers = () => [
+    [...header, "mean", "std", "95% margin", "from", "to"],
+    ...names.flatMap((name) => labels.flatMap((label) => rowsAt(name, label))),
+  ];
+  return categoriesChart({ ...options, labels, lines, isLog: false, numbers });
+}
+
+function scoreChart(metric) {
+  const groups = sweep.filter((group) => metric in group.scores);
+  return estimatesChart({
+    title: `${metric} by shots`,
+    header: ["task", "shots", "n"],
+    names: tasksOf(groups),
+    allNames: tasksOf(sweep),
+    labels: shotsOf(groups),
+    estimateOf: (task, shots) => find(groups, task, shots)?.scores[metric],
   });
 }
 
-const shotsOf = (groups) => distinct(groups.map((group) => group.k).sort((a, b) => a - b)).map((k) => `k=${k}`);
-const find = (task, shots) => contents.sweep.find((group) => group.task === task && `k=${group.k}` === shots);
+// One for each kind of baseline.
+function gainCharts(metric) {
+  const paired = sweep.filter((group) => metric in group.gains);
+  return distinct(paired.map((group) => group.baseline)).map((baseline) => {
+    const groups = paired.filter((group) => group.baseline === baseline);
+    return estimatesChart({
+      title: `${metric} minus ${baseline}, paired`,
+      header: ["task", "shots", "pairs"],
+      names: tasksOf(groups),
+      allNames: tasksOf(sweep),
+      labels: shotsOf(groups),
+      estimateOf: (task, shots) => find(groups, task, shots)?.gains[metric],
+      levels: [["no difference", 0]],
+      notes: [`Each cell is paired with the ${baseline} cell that trained on the same examples.`],
+    });
+  });
+}
+
+const layersOf = (group) =>
+  Object.keys(group.drift).filter((scope) => scope !== "model" && !scope.startsWith("global_"));
+
+function driftCharts() {
+  const drifting = sweep.filter((group) => layersOf(group).length);
+  return tasksOf(drifting).map((task) => {
+    const groups = drifting.filter((group) => group.task === task);
+    return estimatesChart({
+      title: `${task}: drift by layer`,
+      header: ["shots", "scope", "n"],
+      names: shotsOf(groups),
+      allNames: shotsOf(sweep),
+      labels: distinct(groups.flatMap(layersOf)),
+      estimateOf: (shots, scope) => find(groups, task, shots).drift[scope],
+      notes: ["Drift is the distance from the starting weights, over their norm."],
+    });
+  });
+}
 
 export function sweepSection() {
-  const { sweep } = contents;
   if (!sweep.length) return null;
-  const curves = distinct(sweep.flatMap((group) => Object.keys(group.scores))).map((metric) => {
-    const scored = sweep.filter((group) => metric in group.scores);
-    const tasks = distinct(scored.map((group) => group.task));
-    return chart(
-      `${metric} by shots`,
-      ["task", "shots"],
-      tasks,
-      shotsOf(scored),
-      (task, shots) => find(task, shots)?.scores[metric],
-    );
-  });
-  const layersOf = (group) =>
-    Object.keys(group.drift).filter((scope) => scope !== "model" && !scope.startsWith("global_"));
-  const drifting = sweep.filter((group) => layersOf(group).length);
-  const drifts = distinct(drifting.map((group) => group.task)).map((task) => {
-    const own = drifting.filter((group) => group.task === task);
-    return chart(
-      `${task}: drift by layer`,
-      ["shots", "scope"],
-      shotsOf(own),
-      distinct(own.flatMap(layersOf)),
-      (shots, scope) => find(task, shots).drift[scope],
-    );
-  });
+  const metrics = distinct(sweep.flatMap((group) => Object.keys(group.scores)));
+  const scores = metrics.map((metric) => [scoreChart(metric), gainCharts(metric)]);
   return [
     h("h2", null, "Sweep"),
-    faint("Means over cells, with 95% intervals. Drift is the distance from the starting weights, over their norm."),
-    h("div", { class: "pair" }, curves, drifts),
+    faint("Means over cells, with 95% intervals."),
+    h("div", { class: "pair" }, scores, driftCharts()),
   ];
 }
