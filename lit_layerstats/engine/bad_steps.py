@@ -25,6 +25,7 @@ from lit_layerstats.engine.pipeline import Pipeline, Run
 from lit_layerstats.engine.planning import Planner
 from lit_layerstats.engine.replay import BadStep
 from lit_layerstats.engine.schedule import Schedule
+from lit_layerstats.history.format import SKIPPED
 from lit_layerstats.sandbox.nonfinite import is_refusal
 from lit_layerstats.sandbox.state import generators_in
 from lit_layerstats.stats.snapshot import Position
@@ -484,6 +485,7 @@ class BadSteps:
             return
         self._has_skipped = True
         self._results.count_bad_step("skipped")
+        self._pipeline.add_scalars(self._step, {SKIPPED: 1.0})
         self._skips_in_a_row += 1
         if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
             self._pipeline.stop()

@@ -30,6 +30,8 @@ ZERO_BUCKET = 1020
 LEVELS_IN_AN_OCTAVE = 4
 OWN_SCALARS = ("epoch", "batch_idx", "loss", "lr", "loss_scale")
 """The monitor keeps these for each step. Any other scalar is one that the user has logged."""
+SKIPPED = "step_skipped"
+"""A scalar that is 1 on each step that `skip_on` has dropped. Other steps have none."""
 COLLECTOR_SOURCES = ("saturation", "spread", "units", "replicas")
 """Only the checks read these, so they are in a history only where a finding cites them."""
 DETAILS = ("global", "layer", "tensor")
@@ -102,6 +104,8 @@ class About:
     """The number of ranks, and what spreads the model over them."""
     first_step: int | None = None
     """The number that the loop gives a run's first step."""
+    resumed_at: int | None = None
+    """The first step of a fit that goes on from a checkpoint, also where it has begun a history of its own."""
     checks: dict[str, float] | None = None
     """The threshold of each check that is on."""
     checks_that_ran: list[str] = field(default_factory=list)

@@ -125,6 +125,14 @@ class Reader:
         """The numbers of all of the history's attempts, whichever one is read."""
         return attempts_in(self.folder.files())
 
+    def resumes(self) -> list[int]:
+        """The first step of each resume that the attempt being read goes back to, in ascending order."""
+        ends = self._lineage(self.folder.files(), self.run.attempt)
+        steps = {int(end) for end in ends.values() if math.isfinite(end)}
+        # A history that began with a copy of another's steps has no marker of that resume.
+        steps |= {about.resumed_at for about, end in self.abouts() if about.resumed_at and about.resumed_at < end}
+        return sorted(steps)
+
     def abandoned(self) -> list[Abandoned]:
         """The steps of earlier attempts that the one being read doesn't have. `run.at(attempt)` opens them."""
         files = self.folder.files()

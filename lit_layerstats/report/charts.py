@@ -9,9 +9,18 @@ import pandas as pd
 
 from lit_layerstats.history.comparing import ForwardOrder, compare, step_shift
 from lit_layerstats.history.comparison import LENGTH, RTOL, Difference
-from lit_layerstats.history.format import LEVELS_IN_AN_OCTAVE, OWN_SCALARS, ZERO_BUCKET, About, Kind, StoredFinding
+from lit_layerstats.history.format import (
+    LEVELS_IN_AN_OCTAVE,
+    OWN_SCALARS,
+    SKIPPED,
+    ZERO_BUCKET,
+    About,
+    Kind,
+    StoredFinding,
+)
 from lit_layerstats.history.frames import Scalars, first_nonfinite_loss, read_scalars, union
 from lit_layerstats.history.reader import ALL_STEPS, Reader, Selection, Steps
+from lit_layerstats.report.events import events_of
 from lit_layerstats.report.finding_chart import chart_of
 from lit_layerstats.report.grids import Grids, Landmarks, Survey, columns_of, encode_scalar, pack, pack_whole
 from lit_layerstats.report.ratios import add_ratios, scalar_ratios, shown_parting, shown_verdict
@@ -80,6 +89,7 @@ class ChartedRun:
         return {
             "verdict": _verdict(list(self._reader.abouts()), self._findings, min(nonfinite, default=None), has_samples),
             "findings": [self._with_chart(finding) for finding in self._findings],
+            "events": events_of(self._reader, self._scalars),
             "samples": samples,
             "scopes": self._scopes(),
             "note": grids.note,
@@ -155,7 +165,7 @@ class ChartedRun:
         """A grid of one row for each. The monitor's own get half of the room, and the user's the other half."""
         room = int(_FOR_SCALARS * self._budget.room)
         monitors = [name for name in OWN_SCALARS if name in scalars and name not in _POSITIONS]
-        users = [name for name in scalars if name not in OWN_SCALARS]
+        users = [name for name in scalars if name not in (*OWN_SCALARS, SKIPPED)]
         encoded = []
         for names in (monitors, users):
             for name in names:

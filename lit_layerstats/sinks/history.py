@@ -82,7 +82,7 @@ class History(Sink):
         import_module("pyarrow.parquet")  # Not on the thread: a fork during an import could leave a lock held.
         if results.history:
             import_module("lit_layerstats.history.reader")
-        self._about = describe(self.run)
+        self._about = replace(describe(self.run), resumed_at=step if step > adapter.first_step else None)
         writer = open_history(settings.dirpath, root, results.history, step, version_depth=adapter.version_depth())
         self._writer = writer
         # A resume has the earlier findings already. Its checkpoint may be from the end of a step whose number is now
