@@ -15,7 +15,17 @@ __all__ = ["Report", "make_report"]
 
 
 class Report:
-    """What `make_report` returns. `html` is the whole page."""
+    """A report that you can save as one HTML file, or show in a notebook. `make_report` returns it.
+
+    Attributes:
+        html: The whole page.
+
+    Example::
+
+        report = make_report("lightning_logs")
+        report.save("report.html")
+        report  # As the last value of a notebook's cell, it shows inline.
+    """
 
     def __init__(self, contents: Mapping[str, Any]) -> None:
         self._title = str(contents["title"])
@@ -26,7 +36,7 @@ class Report:
         }
         self.html = _asset("report.html").format(
             title=escape(self._title),
-            style=_asset("uplot/uPlot.min.css") + _asset("report.css"),
+            style="".join(map(_asset, ["uplot/uPlot.min.css", "report.css", *_other_stylesheets()])),
             contents=json.dumps(contents, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
             uplot=f"/*\n{_asset('uplot/LICENSE')}*/\n{_asset('uplot/uPlot.iife.min.js')}",
             modules=json.dumps({"imports": modules}),
@@ -48,7 +58,7 @@ class Report:
 
 
 def make_report(*runs: str | os.PathLike[str], steps: tuple[int | None, int | None] | None = None) -> Report:
-    """One page of findings and charts. It shows inline as the last value of a notebook's cell, and has `save(path)`.
+    """Make one HTML page of the findings and charts of one or more runs. The page needs no network.
 
     Args:
         runs: Histories' folders or URLs, folders above them, or a sweep's folders. The first run is the baseline with
@@ -58,6 +68,10 @@ def make_report(*runs: str | os.PathLike[str], steps: tuple[int | None, int | No
     Raises:
         FileNotFoundError: There is no history in or below one of the paths.
         ValueError: No run has anything in `steps`.
+
+    Example::
+
+        make_report("runs/before", "runs/after", steps=(1000, 1200)).save("report.html")
     """
     from lit_layerstats.history.loading import check_steps
     from lit_layerstats.report.contents import contents_of
@@ -65,6 +79,12 @@ def make_report(*runs: str | os.PathLike[str], steps: tuple[int | None, int | No
     if not runs:
         raise ValueError("give make_report at least one run: a history's folder, or a folder above it")
     return Report(contents_of([os.fspath(run) for run in runs], check_steps(steps)))
+
+
+def _other_stylesheets() -> list[str]:
+    """They come after report.css, whose colours and rules they build on."""
+    names = (asset.name for asset in (files(__package__) / "assets").iterdir())
+    return sorted(name for name in names if name.endswith(".css") and name != "report.css")
 
 
 def _asset(name: str) -> str:

@@ -92,7 +92,7 @@ def test_every_source_and_statistic_draws_on_a_narrow_dark_screen(show, healthy)
         for statistic in page.locator("#statistic option").all_inner_texts() if source == "update" else ["rms"]:
             page.select_option("#statistic", statistic)
             assert figure(page, f"{source} {statistic} inside the model").is_visible()
-            assert all(page.locator(".choices .faint").all_inner_texts())
+            assert all(page.locator("#meanings").all_inner_texts())
             assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 21, 26)"
 
@@ -141,7 +141,7 @@ def test_the_releases_run_is_reported_as_it_was_and_once_it_has_been_resumed(sho
         for chip in chips.all():
             chip.click()
             assert len(numbers(page, "Evidence")) > 10
-        assert page.locator("#scalars figure").count() == 3 * has_losses
+        assert page.locator("#loss figure").count() == has_losses
         has_losses or released.from_the_checkpoint()
 
 
@@ -201,7 +201,7 @@ def test_each_fault_of_the_demo_is_the_one_finding_and_opens_on_its_evidence(com
     series, value = at_its_step.iloc[0][["series", "value"]]
     assert series.startswith(found["scope"]) or series == "loss"
     if is_over is None:
-        assert (value, at_its_step.value.max() > 0) == (0, True)
+        assert (pd.isna(value), at_its_step.value.max() > 0) == (True, True)
     else:
         limit = next(float(text.split()[-1]) for text in labels(page, title) if text.startswith(("limit", "its best")))
         assert value > limit if is_over else value < limit

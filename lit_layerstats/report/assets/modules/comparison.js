@@ -2,9 +2,8 @@
 
 import { contents, currentRuns, runs } from "report/data.js";
 import { faint, h, link, table, toggle } from "report/dom.js";
-import { explore } from "report/finding-chart.js";
 import { lineStyle, swatch } from "report/theme.js";
-import { drawnRuns, go, isRatio } from "report/view.js";
+import { drawnRuns, explore, go, isRatio } from "report/view.js";
 
 function verdictOf(run) {
   const { lines, details, first } = run.comparison;

@@ -24,17 +24,29 @@ export function select(key, choices, value, choose) {
   return h("select", { id: key, "data-key": key, onchange: (event) => choose(event.target.value) }, options);
 }
 
+const textOf = (cell) => (typeof cell === "number" ? String(cell).replace("Infinity", "inf") : cell);
+
 export function table(header, rows) {
-  const line = (tag, cells) =>
-    h(
-      "tr",
-      null,
-      cells.map((cell) => h(tag, null, cell ?? "")),
-    );
-  const body = h(
-    "tbody",
+  const head = h(
+    "tr",
     null,
-    rows.map((row) => line("td", row)),
+    header.map((name) => h("th", null, name)),
   );
-  return h("div", { class: "scroll", tabindex: 0 }, h("table", null, h("thead", null, line("th", header)), body));
+  const cellOf = (cell, i) =>
+    h("td", { "data-label": header[i], class: typeof cell === "number" && "number" }, textOf(cell));
+  const body = rows.map((row) => h("tr", null, row.map(cellOf)));
+  return h("div", { class: "scroll", tabindex: 0 }, h("table", null, h("thead", null, head), h("tbody", null, body)));
+}
+
+// A table that is too wide would cut the exponent off a number. Such a table wraps each row, with a label on each cell.
+export function fitTables() {
+  const tables = [...document.querySelectorAll(".scroll > table")];
+  const tooWide = tables.filter((own) => own.offsetWidth > own.parentElement.clientWidth);
+  for (const own of tooWide) own.classList.add("wrapped");
+}
+
+export function download(name, extension, text) {
+  const href = URL.createObjectURL(new Blob([text], { type: `text/${extension}` }));
+  h("a", { href, download: `${name.replace(/\W+/g, "-")}.${extension}` }).click();
+  URL.revokeObjectURL(href);
 }

@@ -1,39 +1,52 @@
 // The frame around a chart: its caption, its readout, and its numbers as a table or a CSV file.
 
-import { allSteps, columnsIn, isSpoilt, stepAt } from "report/data.js";
-import { faint, h, link, present, table } from "report/dom.js";
-import { count, exact } from "report/numbers.js";
+import { allSteps } from "report/data.js";
+import { download, faint, fitTables, h, link, present, table } from "report/dom.js";
+import { count } from "report/numbers.js";
 
 const ROWS_IN_A_TABLE = 400;
 const waiting = [];
+// The keys of the charts whose tables are open. A table stays open when its chart is drawn again.
+const openTables = new Set();
 
 // `numbers` gives a header and rows. `draw` is called with the plot's and the readout's elements once they have a width.
-export function figure({ title, height, numbers, draw, notes = [] }) {
-  const label = `${title}. The arrow keys read its values.`;
+// `key` names a chart whose title changes with the step. `controls` stand beside the title.
+export function figure({ title, key = title, height, numbers, draw, notes = [], controls = [] }) {
   const plot = h("div", {
     class: "plot",
     style: `height: ${height}px`,
     tabindex: 0,
     role: "img",
-    "aria-label": label,
-    "data-key": title,
+    "aria-label": `${title}. The arrow keys read its values.`,
+    "data-key": key,
   });
-  const [readout, shown] = [h("div", { class: "readout" }), h("div")];
-  const tableButton = link(`table ${title}`, "Table", () => {
-    tableButton.setAttribute("aria-expanded", !shown.hasChildNodes());
-    shown.replaceChildren(...(shown.hasChildNodes() ? [] : tableOf(numbers())));
-  });
+  const readout = h("div", { class: "readout" });
   plot.onfocus = () => readout.setAttribute("aria-live", "polite");
   plot.onblur = () => readout.removeAttribute("aria-live");
   waiting.push(() => draw(plot, readout));
+
+  const tableHolder = h("div");
+  const tableButton = link(`table ${key}`, "Table", () => {
+    if (!openTables.delete(key)) openTables.add(key);
+    showTable();
+    fitTables();
+  });
+  function showTable() {
+    tableButton.setAttribute("aria-expanded", openTables.has(key));
+    tableHolder.replaceChildren(...(openTables.has(key) ? tableOf(numbers()) : []));
+  }
+  showTable();
+
   const caption = h(
     "figcaption",
     null,
-    h("span", { class: "stretch" }, title),
+    h("span", null, title),
+    h("span", { class: "row controls stretch" }, controls),
     tableButton,
-    link(`csv ${title}`, "CSV", () => save(title, numbers())),
+    link(`csv ${key}`, "CSV", () => download(title, "csv", csvOf(numbers()))),
   );
-  return h("figure", null, caption, plot, readout, present(notes).length > 0 && faint(present(notes).join(" ")), shown);
+  const note = present(notes).join(" ");
+  return h("figure", null, caption, plot, readout, note && faint(note), tableHolder);
 }
 
 export function drawFigures() {
@@ -45,27 +58,14 @@ function tableOf([header, ...rows]) {
   return present([table(header, rows.slice(0, ROWS_IN_A_TABLE)), rows.length > ROWS_IN_A_TABLE && faint(more)]);
 }
 
-// A spreadsheet runs text that starts like a formula, unless an apostrophe comes first.
-const field = (cell) =>
-  typeof cell === "string" ? `"${cell.replace(/^(?=\s*[=+\-@]|[\t\r])/, "'").replaceAll('"', '""')}"` : (cell ?? "");
-
-function save(title, rows) {
-  const text = rows.map((row) => `${row.map(field).join(",")}\r\n`).join("");
-  const href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
-  h("a", { href, download: `${title.replace(/\W+/g, "-")}.csv` }).click();
-  URL.revokeObjectURL(href);
+// The infinities are written as pandas reads them. A spreadsheet runs text that starts like a formula, unless an
+// apostrophe comes first.
+function csvField(cell) {
+  if (typeof cell === "number") return String(cell).replace("Infinity", "inf");
+  return cell ? `"${cell.replace(/^(?=\s*[=+\-@]|[\t\r])/, "'").replaceAll('"', '""')}"` : "";
 }
 
-export function numbersOf(allSeries, span) {
-  const rows = allSeries.flatMap((series) =>
-    columnsIn(series, span).map((i) => {
-      const value = Number.isNaN(series.values[i]) && isSpoilt(series, i) ? "non-finite" : exact(series.values, i);
-      return [series.name, stepAt(series, i), value, series.counts[i], series.firsts[i], series.lasts[i]];
-    }),
-  );
-  const header = ["series", "step", "value", "samples in the column", "column from", "column to"];
-  return rows.some((row) => row[3] > 1) ? [header, ...rows] : [header, ...rows].map((row) => row.slice(0, 3));
-}
+const csvOf = (rows) => rows.map((row) => `${row.map(csvField).join(",")}\r\n`).join("");
 
 export function sharingNote(allSeries, [from, to]) {
   let most = 1;

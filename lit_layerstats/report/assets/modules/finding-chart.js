@@ -1,23 +1,15 @@
 // The charts that show why a finding was made.
 
-import { glossary, nearestColumn, scalarOf, seriesOf, withZeros } from "report/data.js";
+import { glossary, scalarOf, seriesOf, withAbsences } from "report/data.js";
 import { faint, h, link, present } from "report/dom.js";
 import { linesChart } from "report/lines.js";
 import { profileChart } from "report/profile.js";
 import { isScalarLog } from "report/scalars.js";
 import { alike, inside, isPool, shortLabels, someOf } from "report/scopes.js";
 import { lineStyle, peerStyle } from "report/theme.js";
-import { chosen, drawnRuns, go, zoom } from "report/view.js";
+import { chosen, openInLayers, zoomTo } from "report/view.js";
 
 const MOST_PEERS = 24;
-// The columns on each side of a finding that are left after a zoom to it.
-const NEAR = 20;
-
-export function explore(changes) {
-  go(changes);
-  document.getElementById("layers").scrollIntoView();
-  document.getElementById("source")?.focus({ preventScroll: true });
-}
 
 export function findingCharts(run, finding) {
   if (!finding.chart) return faint("Its step is outside those that this report has.");
@@ -47,7 +39,7 @@ export function findingCharts(run, finding) {
 
 function statisticCharts(run, finding) {
   const { source, statistic, scopes, absent, isBrief, isLimitShared } = finding.chart.statistic;
-  const read = (scope) => (absent ? withZeros : seriesOf)(run, source, statistic, scope);
+  const read = (scope) => (absent ? withAbsences : seriesOf)(run, source, statistic, scope, absent);
   const named = present(scopes.map(read)).map((series, i) => ({ ...series, style: lineStyle(i) }));
   if (!named.length) return null;
   const family = (isPool(named[0].name) ? inside(null) : alike(named[0].name)).filter(read);
@@ -58,9 +50,7 @@ function statisticCharts(run, finding) {
     isLog: glossary.magnitudes.includes(statistic),
     levels: finding.chart.levels,
     alsoShown: statistic.endsWith("_frac") || statistic === "load_max" ? [0] : [],
-    zeroLabel: absent ? "none" : "0",
   };
-  const near = nearestColumn(named[0], finding.step);
   const what = `${source} ${statistic}`;
   const groups = [{ name: what, style: lineStyle(0), series: family.map(read) }];
   const labels = shortLabels(family);
@@ -94,20 +84,9 @@ function statisticCharts(run, finding) {
     ),
     faint(
       glossary.statistics[statistic],
-      absent && ` "none" is a sample with ${absent}.`,
-      link("near", "Zoom to it", () =>
-        zoom(named[0].firsts[Math.max(0, near - NEAR)], named[0].lasts[near + NEAR] ?? Infinity),
-      ),
+      link("near", "Zoom to it", () => zoomTo(named[0], finding.step)),
       link("explore", "Open it in the layers", () =>
-        explore({
-          ...(!drawnRuns().includes(run) && { run: [...drawnRuns(), run].map((each) => each.name) }),
-          mode: null,
-          source,
-          stat: statistic,
-          scope: seriesOf(run, source, statistic, named[0].name) && named[0].name,
-          at: finding.step,
-          scale: null,
-        }),
+        openInLayers(run, { source, statistic, scope: named[0].name, step: finding.step }),
       ),
     ),
   ];

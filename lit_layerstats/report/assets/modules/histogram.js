@@ -4,7 +4,7 @@ import { cellAround, cellsPlot } from "report/cells.js";
 import { distinct, unpack } from "report/data.js";
 import { h } from "report/dom.js";
 import { figure } from "report/figure.js";
-import { count, short } from "report/numbers.js";
+import { count, nearest, short } from "report/numbers.js";
 import { ramp, shades } from "report/theme.js";
 import { stepSpan } from "report/view.js";
 
@@ -24,7 +24,7 @@ function binsOf(series, [from, to]) {
   return bins.map((bin) => ({ ...bin, share: bin.count / totals.get(bin.step) }));
 }
 
-export function histogramChart({ title, histograms, series, marks }) {
+export function histogramChart({ title, histograms, series, marks, events }) {
   const bins = binsOf(series, stepSpan());
   if (!bins.length) return null;
   const sizes = distinct(bins.map((bin) => Math.abs(bin.octave)).filter(Boolean));
@@ -37,7 +37,8 @@ export function histogramChart({ title, histograms, series, marks }) {
 
   function paint({ context, toX, height }) {
     const tall = height / octaves.length;
-    const cells = new Map(steps.map((step, i) => [step, cellAround(toX, step, steps[i - 1], steps[i + 1])]));
+    const cellAt = (step, i) => cellAround(toX, { first: step, before: steps[i - 1], after: steps[i + 1] });
+    const cells = new Map(steps.map((step, i) => [step, cellAt(step, i)]));
     for (const { step, octave, share } of bins) {
       const [left, size] = cells.get(step);
       const shade = Math.round(Math.max(0, 1 + Math.log10(share) / DECADES_OF_SHARES) * (shades.length - 1));
@@ -54,12 +55,11 @@ export function histogramChart({ title, histograms, series, marks }) {
       ),
       firstRow: upwards.length,
       marks,
+      events,
       paint,
       stops: () => steps,
       read(pointed, row) {
-        const step = steps.reduce((a, b) =>
-          Math.abs(b - (pointed ?? Infinity)) <= Math.abs(a - (pointed ?? Infinity)) ? b : a,
-        );
+        const step = nearest(steps, pointed ?? steps.at(-1));
         const share = bins.find((bin) => bin.step === step && bin.octave === octaves[row])?.share ?? 0;
         text.replaceChildren(
           `${distinct(endsOf(octaves[row]).map(short)).join(" to ")}: `,

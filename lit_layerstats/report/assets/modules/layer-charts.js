@@ -1,108 +1,124 @@
 // The charts of one source and statistic, for a scope and what lies inside it or beside it.
 
-import { runs, seriesOf } from "report/data.js";
+import { ABSENCES, hasSamples, runs, seriesOf, withAbsences } from "report/data.js";
 import { h, present } from "report/dom.js";
+import { eventsOf } from "report/events.js";
 import { heatmap, scaleOfRows } from "report/heatmap.js";
 import { histogramChart } from "report/histogram.js";
 import { linesChart } from "report/lines.js";
 import { profileChart } from "report/profile.js";
 import { alike, inside, isPool, pools, shortLabels, someOf } from "report/scopes.js";
 import { lineStyle, peerStyle } from "report/theme.js";
-import { chosenNumber, drawn, go, stepSpan } from "report/view.js";
+import { chosenNumber, drawn, go, isRatio, stepSpan } from "report/view.js";
 
-const [MOST_NAMED, MOST_PEERS] = [8, 24];
+const MOST_NAMED = 8;
+const MOST_PEERS = 24;
+const ofRun = ({ name }) => (runs.length > 1 ? ` of ${name}` : "");
+
+// A function that gives a scope's series, or null. A ratio is missing if either run lacks a value, so it has no absences.
+function readerOf(holder, source, statistic) {
+  const absent = !isRatio() && ABSENCES.get(source);
+  const read = (scope) =>
+    absent ? withAbsences(holder, source, statistic, scope, absent) : seriesOf(holder, source, statistic, scope);
+  const kept = new Map();
+  return (scope) => {
+    if (!kept.has(scope)) kept.set(scope, read(scope));
+    return kept.get(scope);
+  };
+}
 
 // Null if no drawn run has anything to show.
 export function layerCharts({ source, statistic, scope, isLog, what }) {
-  const shown = drawn().map((each) => ({ ...each, read: (name) => seriesOf(each.holder, source, statistic, name) }));
-  const has = (name) =>
-    shown.some(
-      ({ read }) =>
-        read(name)?.values.some((value) => !Number.isNaN(value)) || read(name)?.spoilt?.values?.some(Boolean),
-    );
-  const children = inside(scope).filter(has);
-  const own = (scope === null ? pools() : [scope]).filter(has);
+  const shown = drawn().map((each) => ({ ...each, read: readerOf(each.holder, source, statistic) }));
+  const isMeasured = (name) => shown.some(({ read }) => read(name) && hasSamples(read(name)));
+  const isShown = (name) => isMeasured(name) || shown.some(({ read }) => read(name)?.absences);
+  const own = scope === null ? pools().filter(isMeasured) : [scope].filter(isShown);
+  const children = inside(scope).filter(isShown);
   if (!own.length && !children.length) return null;
-  const beside = scope === null || isPool(scope) || !has(scope) ? children : alike(scope).filter(has);
-  const of = (each) => (runs.length > 1 ? ` of ${each.name}` : "");
-  const marks = shown.flatMap(({ run }) => run.findings);
+  const beside = scope === null || isPool(scope) || !own.length ? children : alike(scope).filter(isShown);
+  const measured = children.filter(isMeasured);
   const name = scope ?? "the model";
+  const marks = shown.flatMap(({ run }) => run.findings);
 
-  // With nothing inside it, a scope is shown among those like it.
-  const rowNames = children.length ? children : beside;
-  const labels = shortLabels(rowNames);
-  const rowsByRun = shown.map(({ read }) =>
-    rowNames.map((row, i) => read(row) && { ...read(row), label: labels[i] }).filter(Boolean),
-  );
-  const scale = scaleOfRows(rowsByRun.flat(), isLog);
-  const heatmaps = shown.map((each, n) => {
-    const title = `${what} ${children.length ? "inside" : "beside"} ${name}${of(each)}`;
-    const open = (row, at) => go({ source, stat: statistic, scope: row, at });
-    return (
-      rowNames.length > 1 &&
-      rowsByRun[n].length > 0 &&
-      heatmap({ title, rows: rowsByRun[n], scale, marks: each.run.findings, open })
-    );
+  // With nothing measured inside it, a scope is shown among those like it.
+  const isInside = measured.length > 0 || !own.length;
+  const heatmaps = heatmapsOf(shown, isInside ? children : beside, {
+    title: `${what} ${isInside ? "inside" : "beside"} ${name}`,
+    isLog,
+    open: (row, at) => go({ source, stat: statistic, scope: row, at }),
   });
 
-  const lines =
-    shown.length > 1 ? overlaid(shown, own[0] ?? children[0]) : ofOneRun(shown[0].read, scope, own, children, beside);
+  const first = own[0] ?? measured[0] ?? children[0];
   const curves = linesChart({
-    title: `${what} of ${shown.length > 1 ? (own[0] ?? children[0]) : name + of(shown[0])}`,
+    title: `${what} of ${shown.length > 1 ? first : name + ofRun(shown[0])}`,
     isLog,
     marks,
-    ...lines,
+    ...(shown.length > 1
+      ? overlaid(shown, first)
+      : ofOneRun(shown[0].read, scope, own.length ? own : [first], measured, beside.filter(isMeasured))),
   });
 
-  const groups = shown.map((each) => ({
-    name: runs.length > 1 ? each.name : `${source} ${statistic}`,
-    style: lineStyle(each.place),
-    series: beside.map(each.read),
-  }));
-  const places = shortLabels(beside);
-  const options = {
-    scopes: beside,
-    labels: places,
-    groups,
-    isLog,
-    step: chosenNumber("at") ?? Math.min(marks[0]?.step ?? Infinity, stepSpan()[1]),
-    ringed: [places[beside.indexOf(scope)]],
-  };
-  const profile = beside.length > 1 && profileChart({ title: what, ...options });
+  const labels = shortLabels(beside);
+  const profile =
+    beside.length > 1 &&
+    profileChart({
+      title: what,
+      scopes: beside,
+      labels,
+      groups: shown.map((each) => ({
+        name: runs.length > 1 ? each.name : `${source} ${statistic}`,
+        style: lineStyle(each.place),
+        series: beside.map(each.read),
+      })),
+      isLog,
+      step: chosenNumber("at") ?? Math.min(marks[0]?.step ?? Infinity, stepSpan()[1]),
+      ringed: [labels[beside.indexOf(scope)]],
+    });
 
-  const histograms = shown.map((each) => {
-    const kept = each.holder.histograms?.series.filter((series) => series.source === source) ?? [];
-    const series = (scope === null ? own : [scope])
-      .map((one) => kept.find((other) => other.scope === one))
-      .find(Boolean);
-    return (
-      series &&
-      histogramChart({
-        title: `histogram of ${source} in ${series.scope}${of(each)}`,
-        histograms: each.holder.histograms,
-        series,
-        marks,
-      })
-    );
-  });
+  const histograms = shown.map((each) => histogramOf(each, source, scope === null ? own : [scope]));
   return h("div", null, scope === null ? [heatmaps, curves] : [curves, heatmaps], histograms, profile);
 }
 
+// One for each run, all on one scale.
+function heatmapsOf(shown, scopes, { title, isLog, open }) {
+  if (scopes.length < 2) return null;
+  const labels = shortLabels(scopes);
+  const rowsByRun = shown.map(({ read }) =>
+    present(scopes.map((scope, i) => read(scope) && { ...read(scope), label: labels[i] })),
+  );
+  const scale = scaleOfRows(rowsByRun.flat(), isLog);
+  return shown.map((each, n) => {
+    const marked = { marks: each.run.findings, events: eventsOf([each.run]) };
+    const rows = rowsByRun[n];
+    return rows.length > 0 && heatmap({ title: title + ofRun(each), rows, scale, open, ...marked });
+  });
+}
+
+// Of the first of `scopes` that has one.
+function histogramOf(each, source, scopes) {
+  const { histograms } = each.holder;
+  const kept = histograms?.series.filter((series) => series.source === source) ?? [];
+  const series = scopes.map((scope) => kept.find((other) => other.scope === scope)).find(Boolean);
+  if (!series) return null;
+  const title = `histogram of ${source} in ${series.scope}${ofRun(each)}`;
+  return histogramChart({ title, histograms, series, marks: each.run.findings, events: eventsOf([each.run]) });
+}
+
 function overlaid(shown, scope) {
-  return {
-    lines: present(
-      shown.map(({ read, name, place }) => read(scope) && { ...read(scope), name, style: lineStyle(place) }),
-    ),
-  };
+  const lines = shown.map(({ read, name, place }) => read(scope) && { ...read(scope), name, style: lineStyle(place) });
+  return { lines: present(lines) };
 }
 
 // A few scopes get a line each with their names. Many stand in grey behind the chosen one.
 function ofOneRun(read, scope, own, children, beside) {
-  const together = scope === null && own.length ? own : [...own, ...children];
-  const named =
-    together.length <= MOST_NAMED || scope === null ? someOf(together, 2 * MOST_NAMED) : together.slice(0, 1);
+  const together = scope === null && isPool(own[0]) ? own : [...new Set([...own, ...children])];
+  const isFew = together.length <= MOST_NAMED || scope === null;
+  const named = isFew ? someOf(together, 2 * MOST_NAMED) : together.slice(0, 1);
   const others = (children.length ? together : beside).filter((name) => !named.includes(name));
   const peers = someOf(others, MOST_PEERS).map((name) => ({ ...read(name), style: peerStyle() }));
-  const peersLabel = `${peers.length < others.length ? `${peers.length} of the ${others.length}` : "the"} others ${children.length ? "inside" : "like it"}`;
-  return { lines: [...named.map((name, i) => ({ ...read(name), style: lineStyle(i) })), ...peers], peersLabel };
+  const howMany = peers.length < others.length ? `${peers.length} of the ${others.length}` : "the";
+  return {
+    lines: [...named.map((name, i) => ({ ...read(name), style: lineStyle(i) })), ...peers],
+    peersLabel: `${howMany} others ${children.length ? "inside" : "like it"}`,
+  };
 }

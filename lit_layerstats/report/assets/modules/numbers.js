@@ -1,36 +1,60 @@
 // Numbers as text, and the scales on which they are drawn.
 
-export function short(value) {
-  if (!Number.isFinite(value)) return Number.isNaN(value) ? "none" : "non-finite";
+export const short = (value) => withDigits(value, 4);
+
+function withDigits(value, digits) {
+  if (value === null) return "none";
+  if (!Number.isFinite(value)) return String(value).replace("Infinity", "inf");
   const size = Math.abs(value);
-  const rounded = Number(value.toPrecision(4));
+  const rounded = Number(value.toPrecision(digits));
   return size !== 0 && (size < 1e-3 || size >= 1e6) ? rounded.toExponential().replace("e+", "e") : String(rounded);
 }
 
 // Every digit that the page holds.
 export function exact(values, i) {
   const value = values[i];
-  if (!Number.isFinite(value)) return Number.isNaN(value) ? "" : "non-finite";
   return values instanceof Float32Array ? Number(value.toPrecision(8)) : value;
 }
 
 export const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
+export const nearest = (values, wanted) =>
+  values.reduce((best, value) => (Math.abs(value - wanted) < Math.abs(best - wanted) ? value : best));
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 
 // A place on a scale is the value itself or its logarithm. What has no place gets null.
+// A value of null is a sample that lacks the number, such as a layer with no gradient.
 export function scaleFor(values, wantsLog) {
   const isLog = wantsLog && values.some((value) => value > 0 && value < Infinity);
-  const place = (value) =>
-    !Number.isFinite(value) || (isLog && value <= 0) ? null : isLog ? Math.log10(value) : value;
-  let [low, high] = [Infinity, -Infinity];
+  function place(value) {
+    if (!Number.isFinite(value)) return null;
+    if (!isLog) return value;
+    return value > 0 ? Math.log10(value) : null;
+  }
+  let low = Infinity;
+  let high = -Infinity;
   for (const value of values) {
     const own = place(value);
-    if (own !== null) [low, high] = [Math.min(low, own), Math.max(high, own)];
+    if (own === null) continue;
+    low = Math.min(low, own);
+    high = Math.max(high, own);
   }
-  if (low > high) [low, high] = [0, 0];
-  const hasZeros = isLog && values.some((value) => value <= 0);
-  return { isLog, place, low, high, hasZeros, value: (own) => (isLog ? 10 ** own : own) };
+  const isEmpty = low > high;
+  return {
+    isLog,
+    isEmpty,
+    low: isEmpty ? 0 : low,
+    high: isEmpty ? 0 : high,
+    hasZeros: isLog && values.includes(0),
+    hasNegatives: isLog && values.some((value) => value < 0 && value > -Infinity),
+    hasAbsences: values.includes(null),
+    place,
+    value: (own) => (isLog ? 10 ** own : own),
+  };
 }
+
+// What a chart with a value axis has to say of it.
+export const scaleNotes = (scale) =>
+  scale.hasNegatives ? ['Negative values have no place on a log scale, and stand at "< 0".'] : [];
 
 function roundSteps(low, high, most) {
   const rough = (high - low) / most;
@@ -58,6 +82,9 @@ export function ticks(scale, low, high, most) {
 
 // With as many digits as tell the values apart.
 export function tickLabels(values) {
-  const labels = values.map(short);
-  return new Set(labels).size === labels.length ? labels : values.map((value) => String(Number(value.toPrecision(8))));
+  let labels = values.map(short);
+  for (let digits = 5; digits <= 12 && new Set(labels).size < labels.length; digits++) {
+    labels = values.map((value) => withDigits(value, digits));
+  }
+  return labels;
 }

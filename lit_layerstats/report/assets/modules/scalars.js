@@ -1,54 +1,132 @@
-// The loss, the learning rate and the user's own numbers.
+// The loss, which stands above the layers, and the learning rate and the user's own numbers, which stand below them.
 
-import { distinct, runs, scalarOf } from "report/data.js";
-import { faint, h, toggle } from "report/dom.js";
+import { distinct, runs, scalarOf, unpack } from "report/data.js";
+import { faint, h, present, toggle } from "report/dom.js";
 import { linesChart } from "report/lines.js";
-import { scaleFor } from "report/numbers.js";
 import { lineStyle } from "report/theme.js";
-import { allChosen, drawn, go, isRatio } from "report/view.js";
+import { allChosen, drawn, go, isRatio, scrollTo } from "report/view.js";
 
-const SHOWN_AT_FIRST = 4;
+const MOST_VALIDATION_LOSSES = 2;
+const MOST_SCALARS = 4;
+// Values that are this factor apart leave the lesser one flat on a linear axis.
+const WIDE = 30;
+
 const names = distinct(runs.flatMap((run) => run.scalars.map((scalar) => scalar.name)));
+const hasWord = (name, words) => name.split(/[^a-z]+/i).some((word) => words.includes(word.toLowerCase()));
+const isRate = (name) => /^(\w+[_/])?(lr|learning_rate)([-_/].*)?$/i.test(name);
+const isValidation = (name) => hasWord(name, ["val", "valid", "validation", "eval", "test", "dev"]);
+const isTiming = (name) => hasWord(name, ["runtime", "time", "second", "sec", "flos"]);
+const hasOneValue = (name) =>
+  runs.flatMap((run) => run.scalars).every((scalar) => scalar.name !== name || unpack(scalar.firsts).length < 2);
 
-// A log scale suits positive numbers that span a wide range.
+// Loops log the loss, the learning rate and the epoch under names of their own, beside the monitor's.
+const repeatsLoss = (name) =>
+  name !== "loss" && names.includes("loss") && /^(logged_|train(ing)?\W?_?)?loss(_step|_epoch)?$/i.test(name);
+const isRepeat = (name) =>
+  repeatsLoss(name) ||
+  /^logged_(epoch|step|batch_idx)$/.test(name) ||
+  (name !== "lr" && names.includes("lr") && isRate(name));
+
+const isValidationLoss = (name) => isValidation(name) && hasWord(name, ["loss"]);
+const losses = [
+  ...names.filter((name) => name === "loss"),
+  ...names.filter(isValidationLoss),
+  ...names.filter(repeatsLoss),
+];
+const others = names.filter((name) => !losses.includes(name));
+
+function rankOf(name) {
+  if (name === "lr") return 0;
+  if (isTiming(name)) return 4;
+  if (isValidation(name)) return 1;
+  return hasOneValue(name) ? 3 : 2;
+}
+
+// Under each key of the view: the names that the reader can turn on, and those that are on at first.
+// The first of the losses is always drawn.
+const CHOICES = {
+  loss: {
+    all: losses.slice(1),
+    atFirst: losses.slice(1).filter(isValidationLoss).slice(0, MOST_VALIDATION_LOSSES),
+  },
+  scalar: {
+    all: others,
+    atFirst: others
+      .filter((name) => !isRepeat(name))
+      .sort((a, b) => rankOf(a) - rankOf(b))
+      .slice(0, MOST_SCALARS),
+  },
+};
+
+function shownUnder(key) {
+  const { all, atFirst } = CHOICES[key];
+  const wanted = allChosen(key).length ? allChosen(key) : atFirst;
+  return all.filter((name) => wanted.includes(name));
+}
+
+function chipsOf(key) {
+  const shown = shownUnder(key);
+  return CHOICES[key].all.map((name) => {
+    const isOn = shown.includes(name);
+    const next = isOn ? shown.filter((other) => other !== name) : [...shown, name];
+    // An empty name stands for a choice of none.
+    return toggle(`scalar ${name}`, name, isOn, () => go({ [key]: next.length ? next : "" }));
+  });
+}
+
+// Makes other changes of the view too, and scrolls to the scalar's chart.
+export function showScalar(name, changes = {}) {
+  const isLoss = losses.includes(name);
+  go({ ...changes, [isLoss ? "loss" : "scalar"]: name });
+  scrollTo(isLoss ? "loss" : "scalars");
+}
+
+// A warm-up or a decay passes through small rates, which is no reason for a log scale. These are the rates that count:
+// the median, and those that are held for two steps or more.
+function lastingRates(rates) {
+  const median = rates.toSorted((a, b) => a - b)[rates.length >> 1];
+  return [median, ...rates.filter((rate, i) => rate === rates[i - 1])].filter((rate) => rate > 0);
+}
+
+// A log scale suits positive numbers that span a wide range. Each of `lines` is a series under the scalar's name.
 export function isScalarLog(lines) {
-  const { low, high } = scaleFor(
-    lines.flatMap((line) => [...line.values]),
-    false,
+  const values = lines.map((line) => [...line.values].filter(Number.isFinite));
+  const least = (isRate(lines[0].name) ? values.map(lastingRates) : values).flat();
+  const low = least.reduce((a, b) => Math.min(a, b), Infinity);
+  return low > 0 && values.some((own) => own.some((value) => value > WIDE * low));
+}
+
+// A report of one run may have several scalars in a chart. With several runs, a chart has one scalar of each.
+function chartOf(scalars, options) {
+  const found = drawn().flatMap((each) =>
+    present(scalars.map((name) => scalarOf(each.holder, name))).map((series) => ({ ...each, series })),
   );
-  return low > 0 && high > 30 * low && lines[0].name !== "lr";
+  if (!found.length) return h("div", { class: "row" }, faint(`No drawn run has ${scalars[0]}.`), options.controls);
+  const lines = found.map(({ series, name, place }, n) =>
+    runs.length > 1 ? { ...series, name, style: lineStyle(place) } : { ...series, style: lineStyle(n) },
+  );
+  return linesChart({
+    title: isRatio() ? `${scalars[0]}, as a ratio` : scalars[0],
+    lines,
+    isLog: isScalarLog(found.map(({ series }) => series)),
+    marks: drawn().flatMap(({ run }) => run.findings),
+    height: 110,
+    ...options,
+  });
+}
+
+export function lossSection() {
+  if (!losses.length) return null;
+  const main = { height: 140, controls: chipsOf("loss") };
+  if (runs.length === 1) return chartOf([losses[0], ...shownUnder("loss")], main);
+  return [chartOf([losses[0]], main), shownUnder("loss").map((name) => chartOf([name], {}))];
 }
 
 export function scalarsSection() {
-  const heading = h("h2", null, "Loss, learning rate and logged numbers");
-  if (!names.length) return [heading, faint("None were stored for these steps.")];
-  const shown = allChosen("scalar").length
-    ? names.filter((name) => allChosen("scalar").includes(name))
-    : names.slice(0, SHOWN_AT_FIRST);
-  const chips = names.map((name) => {
-    // An empty name stands for a choice of none.
-    const others = names.filter((other) => shown.includes(other) !== (other === name));
-    return toggle(`scalar ${name}`, name, shown.includes(name), () => go({ scalar: others.length ? others : "" }));
-  });
-  const marks = drawn().flatMap(({ run }) => run.findings);
-  const charts = shown.map((name) => {
-    const having = drawn()
-      .map((each) => ({ ...each, series: scalarOf(each.holder, name) }))
-      .filter(({ series }) => series);
-    if (!having.length) return faint(`No drawn run has ${name}.`);
-    const lines = having.map((each) => ({
-      ...each.series,
-      name: runs.length > 1 ? each.name : name,
-      style: lineStyle(each.place),
-    }));
-    const isLog = isScalarLog(having.map(({ series }) => series));
-    return linesChart({
-      title: isRatio() ? `${name}, as a ratio` : name,
-      lines,
-      isLog,
-      marks,
-      height: name === "loss" ? 160 : 110,
-    });
-  });
-  return [heading, h("div", { class: "row chips" }, chips), charts];
+  const heading = h("h2", null, "Learning rate and logged numbers");
+  if (!names.length) return [heading, faint("No loss or other number was stored for these steps.")];
+  if (!others.length) return null;
+  const charts = shownUnder("scalar").map((name) => chartOf([name], {}));
+  const hasChoice = others.length > 1 || !charts.length;
+  return [heading, hasChoice && h("div", { class: "row chips" }, chipsOf("scalar")), charts];
 }

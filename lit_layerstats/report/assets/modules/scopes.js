@@ -47,9 +47,8 @@ export function shortLabels(scopes) {
   return pieces.map((own) => own.join("/"));
 }
 
-// Every word must be in the scope's name or in the path of its parameter or module.
-export function search(query) {
-  const words = query.toLowerCase().split(/\s+/);
+// Every word, in lower case, must be in the scope's name or in the path of its parameter or module.
+export function scopesNamed(words) {
   return names.filter((name) =>
     words.every((word) => `${name} ${known.get(name).path ?? ""}`.toLowerCase().includes(word)),
   );

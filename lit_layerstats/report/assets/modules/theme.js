@@ -6,8 +6,26 @@ import { chosen } from "report/view.js";
 export const darkness = matchMedia("(prefers-color-scheme: dark)");
 export const isDark = () => (chosen("theme") ? chosen("theme") === "dark" : darkness.matches);
 
-const LIGHT = { text: "#18202b", faint: "#58626f", grid: "#e8ebef", peer: "#a9b2be", bad: "#c21d38", card: "#ffffff" };
-const DARK = { text: "#e6e9ee", faint: "#a0aab8", grid: "#2a313c", peer: "#626d7c", bad: "#ff8494", card: "#1b2028" };
+const LIGHT = {
+  text: "#18202b",
+  faint: "#58626f",
+  grid: "#e8ebef",
+  peer: "#a9b2be",
+  bad: "#c21d38",
+  card: "#ffffff",
+  accent: "#1a5fc8",
+  warning: "#c27400",
+};
+const DARK = {
+  text: "#e6e9ee",
+  faint: "#a0aab8",
+  grid: "#2a313c",
+  peer: "#626d7c",
+  bad: "#ff8494",
+  card: "#1b2028",
+  accent: "#7db3ff",
+  warning: "#f0c060",
+};
 const LINES = [
   ["#1a5fc8", "#7db3ff"],
   ["#c85f00", "#ffab5c"],
