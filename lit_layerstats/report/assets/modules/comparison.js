@@ -1,37 +1,52 @@
 // Several runs: where each parts from the baseline, what was set differently, and which of them are drawn.
 
-import { contents, currentRuns, runs } from "report/data.js";
+import { contents, currentRuns, failedFirst, runs, scalarOf, seriesOf } from "report/data.js";
 import { faint, h, link, table, toggle } from "report/dom.js";
+import { showScalar } from "report/scalars.js";
 import { lineStyle, swatch } from "report/theme.js";
-import { drawnRuns, explore, go, isRatio } from "report/view.js";
+import { drawnRuns, explore, go, isRatio, stepsAround } from "report/view.js";
+
+const [baseline] = runs;
+
+// Draws the two runs around the step at which they part, since later differences would dwarf the first.
+function showParting(run) {
+  const { step, source, scope, statistic, hasRatio } = run.comparison.first;
+  const isScalar = source === statistic;
+  const read = (holder) => (isScalar ? scalarOf(holder, source) : seriesOf(holder, source, statistic, scope));
+  const series = hasRatio ? read(run.comparison.ratios) : (read(baseline) ?? read(run));
+  const changes = {
+    run: [baseline.name, run.name],
+    mode: hasRatio ? "ratio" : null,
+    at: step,
+    scale: null,
+    ...(series ? stepsAround(series, step) : { from: null, to: null }),
+  };
+  if (isScalar) showScalar(source, changes);
+  else explore({ ...changes, source, stat: statistic, scope });
+}
 
 function verdictOf(run) {
   const { lines, details, first } = run.comparison;
-  function show() {
-    const mode = first.hasRatio ? "ratio" : null;
-    const shared = { run: [runs[0].name, run.name], mode, at: first.step, scale: null, from: null, to: null };
-    if (first.source !== first.statistic)
-      return explore({ ...shared, source: first.source, stat: first.statistic, scope: first.scope });
-    go({ ...shared, scalar: first.source });
-    document.getElementById("scalars").scrollIntoView();
-  }
+  const [headline, ...advice] = lines;
+  const pair = h("b", null, `${baseline.name} (A) against ${run.name} (B). `);
+  const more = h(
+    "details",
+    null,
+    h("summary", null, "More"),
+    details.map((line) => faint(line)),
+  );
   return [
-    h(
-      "p",
-      null,
-      h("b", null, `${runs[0].name} (A) against ${run.name} (B). `),
-      lines[0],
-      first && link(`first ${run.name}`, "Show it", show),
-    ),
-    lines.length > 1 && h("p", null, lines.slice(1).join(" ")),
-    details.length > 0 &&
-      h(
-        "details",
-        null,
-        h("summary", null, "More"),
-        details.map((line) => faint(line)),
-      ),
+    h("p", null, pair, headline, first && link(`first ${run.name}`, "Show it", () => showParting(run))),
+    advice.length > 0 && h("p", null, advice.join(" ")),
+    details.length > 0 && more,
   ];
+}
+
+function noteOnUncompared(compared) {
+  const others = currentRuns.length - 1;
+  if (compared === others) return null;
+  if (!compared) return faint("A sweep's runs are compared on request: give the folders of two cells, or of more.");
+  return faint(`${compared} of the ${others} other runs are compared with the first. Name the runs to compare others.`);
 }
 
 export function comparisonSection() {
@@ -41,19 +56,14 @@ export function comparisonSection() {
   const settings = rows.length
     ? table(["set differently", ...runs.map((run) => run.name)], rows)
     : faint("No stored hyperparameter differs.");
-  const some = `${compared.length} of the ${currentRuns.length - 1} other runs are compared with the first. Name fewer runs to compare others.`;
-  return [
-    h("h2", null, "What differs"),
-    compared.map(verdictOf),
-    compared.length < currentRuns.length - 1 && faint(some),
-    settings,
-  ];
+  return [h("h2", null, "What differs"), compared.map(verdictOf), noteOnUncompared(compared.length), settings];
 }
 
 export function runsSection() {
   if (runs.length < 2) return null;
   const shown = drawnRuns();
-  const boxes = runs.map((run, place) => {
+  const boxes = failedFirst(runs).map((run) => {
+    const place = runs.indexOf(run);
     const onchange = () =>
       go({ run: runs.filter((other) => shown.includes(other) !== (other === run)).map((other) => other.name) });
     const isOn = shown.includes(run);
@@ -70,6 +80,7 @@ export function runsSection() {
       box,
       " ",
       swatch(lineStyle(place)),
+      run.hasFailed && h("span", { class: "mark bad", role: "img", "aria-label": "failed" }, "✕ "),
       run.name,
       run.isAbandoned && " (abandoned)",
       h("span", { class: "faint" }, run.description && ` ${run.description}`),
@@ -77,9 +88,9 @@ export function runsSection() {
   });
   const modes = [
     toggle("overlay", "Overlay", !isRatio(), () => go({ mode: null })),
-    toggle("ratio", `Ratio to ${runs[0].name}`, isRatio(), () => go({ mode: "ratio" })),
+    toggle("ratio", `Ratio to ${baseline.name}`, isRatio(), () => go({ mode: "ratio" })),
   ];
-  const lacking = shown.filter((run) => run !== runs[0] && !run.comparison?.ratios).map((run) => run.name);
+  const lacking = shown.filter((run) => run !== baseline && !run.comparison?.ratios).map((run) => run.name);
   return [
     h("h2", null, `${shown.length} of ${runs.length} runs are drawn`),
     h("div", { class: "row chips" }, boxes),
