@@ -27,10 +27,11 @@ SIGNATURES = {
     "HiddenLayerStats": f"name=None, *, sources=('weight',), detail='layer', {OVERRIDES}, **kwargs",
     "BatchStats": "name=None, **conventions",
     "Finding": "name, step, scope, source, value, reference, message, advice, tensor=None, epoch=None, "
-    "batch_idx=None, rank=None, op=None, line=None, rows=None, repeats=None, incident=None, chart=None",
+    "batch_idx=None, rank=None, op=None, line=None, rows=None, repeats=None, incident=None, chart=None, "
+    "code=None, path=None",
     "Detection": "message, advice='', scope=None, tensor=None, key=None, limit=None, *, source=None, value=None, "
     "reference=None, step=None, position=None, rank=None, is_certain=False, causes=None, began=None, reach=None, "
-    "is_note=False, is_suspicion=False",
+    "is_note=False, is_suspicion=False, chart=None",
     "compute_tensor_stats": "tensor, mask=None",
     "compute_global_hidden_layer_metrics": f"model, *, {OVERRIDES}",
     "compute_layer_metrics": f"model, *, sources=('weight',), detail='layer', {OVERRIDES}",

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lit_layerstats.capture.autograd import is_plain, stamp
 from lit_layerstats.checks.base import BuiltInCheck, Detection
+from lit_layerstats.checks.evidence import MOST_BARS, Readings, bars, lines
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.loss_terms import Kind, LossTerm, parts_of
 from lit_layerstats.checks.nonfinite import tensors_of
@@ -256,6 +257,8 @@ class AccumulationMismatch(BuiltInCheck):
         updates: int = 0
         ratios: list[float] = field(default_factory=list)
         """Of the latest steps."""
+        charted: Readings = field(default_factory=Readings)
+        """The same, with their steps."""
 
     state: State
 
@@ -271,11 +274,9 @@ class AccumulationMismatch(BuiltInCheck):
                 "micro-batches before that point are dropped from training.",
                 advice="Make an epoch a multiple of accumulate_grad_batches, as with limit_train_batches.",
                 source="grad",
+                chart=Chart(is_structural=True),
             )
-        return self._dropped(step, update) or self._unequal(update)
-
-    def chart(self, found: Detection) -> Chart:
-        return Chart(is_structural=True)
+        return self._dropped(step, update) or self._unequal(step, update)
 
     def _dropped(self, step: SampledStep, update: Accumulated) -> Detection | None:
         state = self.state
@@ -292,6 +293,8 @@ class AccumulationMismatch(BuiltInCheck):
         is_rule = state.dropping >= update.updates - 1 and (state.dropping > 1 or update.is_divided)
         if not is_rule or state.dropping * (state.passes - 1) < _FEWEST_DROPPED:
             return None
+        numbers = range(1, state.passes + 1)[-MOST_BARS:]
+        kept = {f"micro-batch {number}": number == state.passes for number in numbers}
         return Detection(
             f"Each update has {state.passes} backward passes on different batches, but the gradients are cleared "
             f"before each of them, so only the last one trains the model. That has held up to step {step.step}.",
@@ -299,18 +302,23 @@ class AccumulationMismatch(BuiltInCheck):
             source="grad",
             value=1.0,
             reference=state.passes,
+            chart=Chart(evidence=bars("the fraction of each gradient that reaches the update", kept)),
         )
 
-    def _unequal(self, update: Accumulated) -> Detection | None:
+    def _unequal(self, step: SampledStep, update: Accumulated) -> Detection | None:
         if math.isnan(update.weight_ratio):
             return None
         ratios = self.state.ratios = [*self.state.ratios[-19:], update.weight_ratio]
-        severe = [ratio for ratio in ratios if ratio >= self.threshold * (1 - _ROUNDING)]
+        self.state.charted.add(step.step, update.weight_ratio)
+        limit = self.threshold * (1 - _ROUNDING)
+        severe = [ratio for ratio in ratios if ratio >= limit]
         is_severe = len(severe) >= max(_STEPS_FOR_A_FINDING, len(ratios) / 2) and not update.may_be_meant
         unequal = severe if is_severe else [ratio for ratio in ratios if ratio >= _MILD]
         if not is_severe and len(unequal) < max(_STEPS_FOR_A_NOTE, len(ratios) / 3):
             return None
         typical = float(np.median(unequal))
+        title = "how many times the heaviest target of a step outweighs the lightest"
+        levels = (("limit", limit), ("one large batch", 1.0))
         return Detection(
             f"Each micro-batch's loss is a mean over its own targets, whose numbers differ. So in {len(unequal)} of "
             f"{len(ratios)} sampled steps, some targets weighed about {typical:.2g} times as much as others, where one "
@@ -320,6 +328,7 @@ class AccumulationMismatch(BuiltInCheck):
             source="grad",
             value=typical,
             is_note=not is_severe,
+            chart=Chart(evidence=lines(title, {"ratio": self.state.charted}, levels=levels)) if is_severe else None,
         )
 
 

@@ -11,7 +11,7 @@ from lit_layerstats.checks.pace import pace_advice
 from lit_layerstats.checks.step import SampledStep
 from lit_layerstats.layout import weight_owner
 from lit_layerstats.stats.activation_functions import FlatOutputs, Units
-from lit_layerstats.stats.snapshot import Flags, Floats
+from lit_layerstats.stats.snapshot import Floats
 
 # Healthy outputs grow without end, but no faster than the number of steps. So the past that a sample is compared with
 # is the run up to an eighth of its step.
@@ -100,7 +100,7 @@ class ActivationGrowth(BuiltInCheck):
 
         latest = self._column(state.latest.rms, names)
         is_recent = state.count >= _SAMPLES_FIRST and step.step - state.latest.step <= max(1, step.step // 10)
-        cases = [((rms > self.threshold * latest) & is_recent, latest)]
+        cases = [(self.threshold * latest, latest)] if is_recent else []
         if hidden:
             cases += self._slow_growth(step, names, rms)
         state.count += 1
@@ -108,14 +108,11 @@ class ActivationGrowth(BuiltInCheck):
         state.latest = _Peaks(step.step, state.latest.rms | peaks)
         if not state.kept or step.step >= 1.5 * state.kept[-1].step:
             state.kept.append(state.latest)
-        is_harmful = rms > (_NEAR_OVERFLOW if state.is_scale_free else 0)
-        for grown, reference in cases:
-            if (grown & is_harmful).any():
-                return self._found(step, layers, rms, reference, worst=int((grown & is_harmful).argmax()))
+        for limits, reference in cases:
+            harmful = np.maximum(limits, _NEAR_OVERFLOW if state.is_scale_free else 0)
+            if (rms > harmful).any():
+                return self._found(step, layers, rms, reference, harmful)
         return None
-
-    def chart(self, found: Detection) -> Chart:
-        return Chart(source="act", statistic="rms", limit=found.limit, bad="high", is_limit_shared=False)
 
     def _column(self, peaks: dict[str, float], names: list[str]) -> Floats:
         first = self.state.first
@@ -129,8 +126,8 @@ class ActivationGrowth(BuiltInCheck):
             state.entry_peak = max(state.entry_peak, step.entry_rms)
         return state.was_outlier
 
-    def _slow_growth(self, step: SampledStep, names: list[str], rms: Floats) -> list[tuple[Flags, Floats]]:
-        """For each way of growing slowly: which layers have done so, and what they are compared with."""
+    def _slow_growth(self, step: SampledStep, names: list[str], rms: Floats) -> list[tuple[Floats, Floats]]:
+        """For each way of growing slowly: the rms over which a layer has done so, and what it is compared with."""
         factor = self.threshold
         kept = self.state.kept or [_Peaks(0, {})]
         start = self._column({}, names)
@@ -141,8 +138,8 @@ class ActivationGrowth(BuiltInCheck):
         natural = np.maximum(np.maximum.accumulate(earlier), usual)
         # A layer that outgrows its own input is at fault however slowly it does so.
         from_start = rms / start
-        outgrows = (from_start > factor) & (from_start > factor * np.append(np.inf, np.maximum(from_start[:-1], 1)))
-        cases = [(outgrows & (rms > factor * np.append(0, rms[:-1]) / 2), start), (rms > factor * natural, earlier)]
+        outgrown = factor * start * np.append(np.inf, np.maximum(from_start[:-1], 1))
+        cases = [(np.maximum(outgrown, factor * np.append(0, rms[:-1]) / 2), start), (factor * natural, earlier)]
         progress = step.progress
         if not (progress.gain or (step.step < _SETTLING and progress.level <= progress.start)):
             return cases
@@ -150,24 +147,34 @@ class ActivationGrowth(BuiltInCheck):
         halfway = next((each for each in kept if 2 * each.step >= step.step - 1), kept[-1])
         # In its first steps, a model may have a long way to go to the scale of its targets.
         leeway = factor**2 if progress.has_learnt and halfway.step <= _FIRST_STEPS else factor
-        runs_away = rms > leeway * self._column(halfway.rms, names)
-        return [(grown & runs_away, reference) for grown, reference in cases]
+        runaway = leeway * self._column(halfway.rms, names)
+        return [(np.maximum(limits, runaway), reference) for limits, reference in cases]
 
-    def _found(self, step: SampledStep, layers: list[int], rms: Floats, reference: Floats, worst: int) -> Detection:
+    def _found(self, step: SampledStep, layers: list[int], rms: Floats, reference: Floats, limits: Floats) -> Detection:
+        worst = int((rms > limits).argmax())
         growth = (rms / reference)[: worst + 1]
         origin = int(np.argmax(growth / np.append(1, np.maximum(growth[:-1], 1))))
         name = step.names[layers[origin]]
         where = "there" if origin == worst else f"in {name}"
+        chart = Chart(
+            source="act",
+            statistic="rms",
+            scope=step.names[layers[worst]],
+            limit=limits[worst],
+            bad="high",
+            is_limit_shared=False,
+            marks=(("earlier", reference[worst]),),
+        )
         return Detection(
             f"{step.names[layers[worst]]}'s output rms has grown to {rms[worst]:.3g} at step {step.step}, "
             f"{growth[worst]:.0f} times its earlier {reference[worst]:.3g}; the growth starts {where}.",
             advice=f"{pace_advice(step, name)} A norm on the output of {name} would bound it.",
             scope=name,
             tensor=step.parts.module(layers[origin]),
-            limit=reference[worst] * self.threshold,
             source="act",
             value=rms[worst],
             reference=reference[worst],
+            chart=chart,
         )
 
 

@@ -71,6 +71,15 @@ class Detection:
             place of the check's earlier note, and it makes no finding.
         is_suspicion: Whether it is too early to tell. It makes no finding however long it lasts, but the symptoms of
             its check that begin with it or later wait until it is confirmed or cleared.
+        chart: What the report draws. By default that follows from `key` and `limit`, or from what the check has read.
+
+    Example:
+        >>> from lit_layerstats import Detection
+        >>> def hot_layer(step):
+        ...     if step.get("layer_1/act/rms", 0) > 50:
+        ...         return Detection("layer_1 is hot.", advice="Scale the inputs.", key="layer_1/act/rms", limit=50)
+        >>> hot_layer({"layer_1/act/rms": 80.0}).message
+        'layer_1 is hot.'
     """
 
     message: str
@@ -92,6 +101,7 @@ class Detection:
     reach: str | None = None
     is_note: bool = False
     is_suspicion: bool = False
+    chart: Chart | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.message, str):
@@ -99,6 +109,8 @@ class Detection:
         for name in ("advice", "scope", "tensor", "key", "source"):
             if not isinstance(getattr(self, name), str | None):
                 raise TypeError(f"a Detection's {name} must be a string; got {type(getattr(self, name)).__name__}")
+        if not isinstance(self.chart, Chart | None):
+            raise TypeError(f"a Detection's chart must be a Chart; got {type(self.chart).__name__}")
 
 
 class Check:
@@ -106,6 +118,24 @@ class Check:
 
     What it must remember goes into a nested dataclass `State`, whose fields have defaults. Each run has its own as
     `self.state`, and checkpoints hold it. All ranks are shown the same steps, so they come to the same findings.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> from lit_layerstats import Check, Detection, LayerStatsMonitor
+        >>> class LossDoubled(Check):
+        ...     patience = 3
+        ...
+        ...     @dataclass
+        ...     class State:
+        ...         best: float = float("inf")
+        ...
+        ...     def examine(self, step):
+        ...         self.state.best = min(self.state.best, step.loss)
+        ...         if step.loss > 2 * self.state.best:
+        ...             return Detection("The loss has doubled.", key="loss", limit=2 * self.state.best)
+        >>> monitor = LayerStatsMonitor(extra_checks=[LossDoubled])
+        >>> LossDoubled.name
+        'loss_doubled'
     """
 
     name: str
@@ -158,7 +188,7 @@ class Check:
         """The state is new although the run isn't, as after a resume from a checkpoint that has none for it."""
 
     def chart(self, found: Detection) -> Chart | None:
-        """What the report draws. With None, that is the detection's `key` and `limit`."""
+        """What the report draws for a detection that has no `chart`. With None, it follows from what the check read."""
         return None
 
     def describe(self, found: Detection) -> str:
@@ -187,9 +217,24 @@ class Collector(Source):
     number. These methods run without gradients, and must change neither their argument nor the random state.
 
     A collector that needs more, as the built-in ones do, subclasses `Source` and defines `result`.
+
+    Example:
+        >>> from lit_layerstats import Check, Collector, LayerStatsMonitor
+        >>> class LargestInput(Collector):
+        ...     reduce = "max"
+        ...
+        ...     def on_batch(self, batch):
+        ...         return batch["images"].abs()
+        >>> class UnscaledImages(Check):
+        ...     collectors = (LargestInput,)
+        ...
+        ...     def examine(self, step):
+        ...         return step.read(LargestInput) > 100 and "The images aren't scaled."
+        >>> monitor = LayerStatsMonitor(extra_checks=[UnscaledImages])
     """
 
     reduce: ClassVar[Literal["mean", "sum", "max", "min"]] = "mean"
+    """How a step's elements become one number."""
     size: ClassVar[int] = 1
     """With more than 1, a last dimension of this size is kept, and the result is a NumPy array."""
     module: ClassVar[str | None] = None

@@ -4,7 +4,7 @@ gives all examples the same output.
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lit_layerstats.checks.agreement import Agreements
 from lit_layerstats.checks.base import AT_THE_START, FADING, BuiltInCheck, Detection
+from lit_layerstats.checks.evidence import bars
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.loss import Graph
 from lit_layerstats.checks.pace import pace_advice
@@ -173,7 +174,14 @@ class RouterCollapse(BuiltInCheck):
             f"{self.state.layers[load.path].since}, so the others don't train."
         )
         if len(collapsed) > 1:
-            message += f" {len(collapsed) - 1} more mixtures do the same."
+            message += f" {len(collapsed) - 1} more MoE layers do the same."
+        # The limit is on the busiest experts together, and the history has only the very busiest.
+        is_one = len(busiest) == 1
+        chart = Chart(source="routing", statistic="load_max", limit=self.threshold if is_one else None, bad="high")
+        if not is_one:
+            fractions = {f"the {len(busiest)} busiest": fraction, "all the others": 1 - fraction}
+            evidence = bars("the experts' fraction of the tokens", fractions, levels=(("limit", self.threshold),))
+            chart = replace(chart, evidence=evidence)
         return Detection(
             message,
             advice="Add a load-balancing loss or raise its weight, and check that it reaches the router's gradient.",
@@ -182,10 +190,8 @@ class RouterCollapse(BuiltInCheck):
             limit=self.threshold,
             source="routing",
             value=fraction,
+            chart=chart,
         )
-
-    def chart(self, found: Detection) -> Chart:
-        return Chart(source="routing", statistic="load_max", limit=self.threshold, bad="high")
 
     def _follow(self, load: Load, step: int) -> list[int] | None:
         """Count this sample, and give the experts that get nearly all tokens, if there are such."""
@@ -350,10 +356,12 @@ class RepresentationCollapse(BuiltInCheck):
         past = self.state.sites[site.path]
         if site.width > 1:
             value = site.cosine
+            limit = self.threshold if value > self.threshold else _OFF_CENTRE
             reference = 1 - past.distance
             seen = f"the mean cosine between examples is {value:.3f}, and was {reference:.2f} at step {past.step}"
         else:
             value = site.std
+            limit = None
             reference = past.most_std
             seen = f"its standard deviation over the examples is {value:.2g}, and has been {reference:.2g}"
         advice = (
@@ -369,7 +377,7 @@ class RepresentationCollapse(BuiltInCheck):
             advice=advice,
             scope=site.scope,
             tensor=site.path or None,
-            limit=self.threshold if site.width > 1 else None,
+            limit=limit,
             source="spread",
             value=value,
             reference=reference,

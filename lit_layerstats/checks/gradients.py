@@ -14,11 +14,12 @@ from torch import Tensor
 
 from lit_layerstats.capture.autograd import stamp
 from lit_layerstats.checks.base import FADING, IN_THE_DATA, UNSTABLE, BuiltInCheck, Detection
+from lit_layerstats.checks.evidence import MOST_BARS, Evidence, bars
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.loss_spike import LossSpike, SpikeRule
 from lit_layerstats.checks.step import Level, SampledStep
 from lit_layerstats.stats.base import Merge, Merged, Plan, Source
-from lit_layerstats.stats.snapshot import Flags
+from lit_layerstats.stats.snapshot import Flags, Floats
 from lit_layerstats.summary.deferred import MaybeDeferred, apply, defer_move
 from lit_layerstats.tensors.model_view import ModelView
 from lit_layerstats.tensors.pieces import even_sample
@@ -283,19 +284,35 @@ class GradientSpike(BuiltInCheck):
         if past.shown.get(name, 0) > 0:
             usual = past.shown[name]
             jump += f", from {usual:.3g} at step {past.step}"
+        # The limit is on a part's rise. The part in which a spike starts may lie under it, and the model has none.
+        limit = norm * factor / rises[part] if name != "model" and rises[part] > factor else None
+        chart = Chart(
+            source="grad",
+            statistic="norm_l2",
+            limit=limit,
+            bad="high",
+            is_limit_shared=False,
+            marks=(("earlier", usual),),
+            evidence=_rises(step, rises, part, factor) if limit is None else None,
+        )
         return Detection(
             message.replace("{}", jump),
             advice=advice,
             scope=name,
             tensor=tensor,
-            limit=usual * self.threshold,
             source="grad",
             value=norm,
             reference=usual,
+            chart=chart,
         )
 
-    def chart(self, found: Detection) -> Chart:
-        return Chart(source="grad", statistic="norm_l2", limit=found.limit, bad="high", is_limit_shared=False)
+
+def _rises(step: SampledStep, rises: Floats, start: int, factor: float) -> Evidence:
+    """Of parts from all over the model, with the one that rose most and the one in which the spike starts."""
+    parts = step.in_order(rises > 0)
+    shown = {*parts[:: math.ceil(len(parts) / MOST_BARS)], int(rises.argmax()), start}
+    values = {step.names[part]: rises[part] for part in step.order.tolist() if part in shown}
+    return bars("the gradient norm, as a multiple of its recent peak", values, levels=(("limit", factor),))
 
 
 class VanishingGradient(BuiltInCheck):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from lit_layerstats.checks.base import BuiltInCheck, Detection
 from lit_layerstats.checks.batch_reading import Company, Input, InputReading, Inputs
+from lit_layerstats.checks.evidence import Readings, bars, lines
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.step import SampledStep
 from lit_layerstats.checks.tokens import Tokens, problem_of_inputs
@@ -34,6 +35,8 @@ class _Past:
     flat: int = 0
     """In how many in a row, up to the last, it had none."""
     had_constant_row: bool = False
+    ranges: Readings = field(default_factory=Readings)
+    """Its largest value less its least, in the channel where that is most."""
 
 
 class BadInputs(BuiltInCheck):
@@ -57,6 +60,8 @@ class BadInputs(BuiltInCheck):
         drops_inputs: bool = False
         """Whether an input has been flat, and has come back."""
         had_full_batch: bool = False
+        short_batches: Readings = field(default_factory=Readings)
+        """Their rows."""
 
     state: State
 
@@ -76,9 +81,6 @@ class BadInputs(BuiltInCheck):
         short = self._short_batch(reading, step)
         return flat or short or _scaled_twice(reading) or of_tokens or _unscaled(reading)
 
-    def chart(self, found: Detection) -> Chart:
-        return Chart()
-
     def _flat_input(self, reading: InputReading, step: SampledStep) -> Detection | None:
         state = self.state
         found = None
@@ -86,6 +88,7 @@ class BadInputs(BuiltInCheck):
             if key not in state.inputs and len(state.inputs) >= _MOST_REMEMBERED:
                 continue
             past = state.inputs.setdefault(key, _Past())
+            past.ranges.add(step.step, 0.0 if now.is_blank else (now.highest - now.lowest).max())
             if _is_flat(now):
                 past.flat += 1
                 judge = _gone_flat if past.usual else _flat_from_the_start
@@ -110,12 +113,16 @@ class BadInputs(BuiltInCheck):
             may_be_last = index >= reading.loader.length - 1
         if may_be_last or reading.examples * step.world_size == told:  # Ranks may split one batch among them.
             return None
+        short = self.state.short_batches
+        short.add(step.step, reading.examples)
+        levels = (("the loader's batch_size", told), ("limit", self.threshold * told))
         return Detection(
             f"The batch of step {step.step} has {reading.examples:.0f} rows, and the loader's batch_size is "
             f"{told:.0f}. The {self.patience - 1} samples before were short too, and none was an epoch's last batch.",
             advice="See what the collate function leaves out, and why the dataset gives it such examples.",
             value=reading.examples,
             limit=self.threshold * told,
+            chart=Chart(evidence=lines("rows in the short batches", {"rows": short}, levels=levels)),
         )
 
 
@@ -134,6 +141,13 @@ def _described(now: Input) -> str:
     return "is all zero" if low == 0 else f"is {low:.4g} everywhere"
 
 
+def _chart_of_flat(now: Input, past: _Past) -> Chart:
+    if now.is_blank:
+        return Chart(evidence=lines("the input's range, max - min", {now.name: past.ranges}))
+    counts = {"its rows differ": past.usual, "all its rows are the same": past.flat}
+    return Chart(evidence=bars(f"sampled steps, by what {now.name} was like", counts))
+
+
 def _gone_flat(now: Input, past: _Past, reading: InputReading, step: SampledStep) -> Detection | None:
     if past.usual < _USUAL_SAMPLES:
         return None
@@ -147,6 +161,7 @@ def _gone_flat(now: Input, past: _Past, reading: InputReading, step: SampledStep
         advice="Look at that part of the data, and at code that puts a default in the place of what it can't read.",
         value=past.flat,
         is_certain=is_sure,
+        chart=_chart_of_flat(now, past),
     )
 
 
@@ -167,6 +182,7 @@ def _flat_from_the_start(now: Input, past: _Past, reading: InputReading, step: S
         "other input to tell examples apart.",
         advice=advice,
         value=past.flat,
+        chart=_chart_of_flat(now, past),
     )
 
 
@@ -182,11 +198,14 @@ def _scaled_twice(reading: InputReading) -> Detection | None:
         is_dark = _BLACK_WHEN_STANDARDISED[0] < low and high < _BLACK_WHEN_STANDARDISED[1]
         is_standardised = is_dark and bool(((levels > 0.9) & (levels < 1 / _SMALLEST_STD)).all())
         if is_plain or is_standardised:
+            span = levels.max() * _ONE_LEVEL
+            ranges = {"as the first layer gets it": span, "if it were divided by 255 once": 255 * span}
             return Detection(
                 f"The first layer's input runs only from {low:.4g} to {high:.4g} in {entry.rows} rows, as pixels do "
                 "that have been divided by 255 twice. To the model, every picture is nearly black.",
                 advice="Divide once. ToTensor, image processors and albumentations' Normalize each do it themselves.",
                 value=high - low,
+                chart=Chart(evidence=bars("the input's range, max - min", ranges)),
             )
     return None
 

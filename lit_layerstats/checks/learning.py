@@ -7,6 +7,7 @@ import numpy as np
 
 from lit_layerstats.checks.agreement import Agreement, Agreements
 from lit_layerstats.checks.base import FADING, IN_THE_DATA, BuiltInCheck, Detection
+from lit_layerstats.checks.evidence import Evidence, Readings, lines
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.loss import Graph
 from lit_layerstats.checks.step import SampledStep
@@ -159,16 +160,20 @@ class NotLearning(BuiltInCheck):
             message += " The loader doesn't shuffle."
         if not are_constant[0] and (excuse := self._excuse(step, term)):
             return Detection(message, advice=excuse, is_note=True)
+        graph = step.find(Graph)
+        chart = Chart(
+            scalars=("loss", "lr"),
+            marks=graph.marks_for(step.loss) if graph else (),
+            evidence=_spreads(samples) if are_constant[0] else _correlations(samples, self._limit(term)),
+        )
         return Detection(
             message,
             advice=self._advice(step, is_constant=are_constant[0]),
             source="act",
             value=term.correlation,
             reference=self._limit(term),
+            chart=chart,
         )
-
-    def chart(self, found: Detection) -> Chart:
-        return Chart(scalars=("loss", "lr"))
 
     def _follow(self, step: SampledStep) -> None:
         state = self.state
@@ -264,6 +269,28 @@ def _is_constant(samples: list[_Sample], place: int) -> bool:
     spreads = [term.spread / term.batches for term in measured]
     has_rows = len(measured) > 1 and sum(term.rows for term in measured) >= _FEWEST_ROWS
     return has_rows and max(spreads) < _CONSTANT and spreads[-1] <= _GROWTH * spreads[0] + _ROUNDING
+
+
+def _spreads(samples: list[_Sample]) -> Evidence:
+    spreads = Readings()
+    for sample in samples:
+        for term in _measured([sample], 0):
+            spreads.add(sample.step, term.spread / term.batches)
+    title = "how much the predictions differ between rows, where 1 is as much as the targets do"
+    return lines(title, {"spread": spreads}, levels=(("limit", _CONSTANT), ("the targets", 1.0)), is_log=True)
+
+
+def _correlations(samples: list[_Sample], limit: float) -> Evidence:
+    """Each is over all samples up to its step, as the check judges it."""
+    correlations = Readings()
+    bounds = Readings()
+    pooled = Agreement()
+    for sample in samples:
+        pooled = sum(_measured([sample], 0), pooled)
+        correlations.add(sample.step, pooled.correlation)
+        bounds.add(sample.step, pooled.correlation + _CONFIDENT * pooled.error)
+    rows = {"correlation so far": correlations, "its upper bound, at 99%": bounds}
+    return lines("the correlation of predictions and targets, where 1 is perfect", rows, levels=(("limit", limit),))
 
 
 def _is_falling(samples: list[_Sample]) -> bool:

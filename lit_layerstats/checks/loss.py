@@ -14,6 +14,7 @@ from lit_layerstats.capture.autograd import nodes_from, operation, saved_integer
 from lit_layerstats.capture.compiled import find_entries
 from lit_layerstats.capture.modules import is_wrapper
 from lit_layerstats.checks.base import IN_THE_LOSS, BuiltInCheck, Detection
+from lit_layerstats.checks.evidence import MOST_BARS, Levels, bars, grouped_bars
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.step import SampledStep, finite
 from lit_layerstats.layout import weight_owner
@@ -46,6 +47,8 @@ _GUARDS = _CARRIERS | {"Add", "Clamp", "ClampMin", "Expand"}
 # Whether an output holds probabilities is judged on so many entries along each other dimension, and within this much.
 _ROWS = 8
 _SUM_TOLERANCE = 0.01
+# A step's loss is a mean over micro-batches, and the cross-entropy is that of one of them.
+_SAME_LOSS = 0.1
 
 # The largest float16. No trained network has a weight near it.
 _ABSURD = 65504.0
@@ -87,6 +90,12 @@ class LossGraph:
     """Whether it surely does, since what follows it only scales and adds."""
     is_scale_free: bool = False
     """Whether the loss sees the model's outputs only once they are divided by their lengths."""
+
+    def marks_for(self, loss: float | None, *further: tuple[str, float]) -> Levels:
+        """The levels of a blind guess, and further ones of the cross-entropy, if that is all there is to `loss`."""
+        if self.classes < 2 or loss is None or not math.isclose(loss, self.cross_entropy, rel_tol=_SAME_LOSS):
+            return ()
+        return ((f"a guess among {self.classes:,} classes", math.log(self.classes)), *further)
 
 
 class _Squash(NamedTuple):
@@ -283,13 +292,9 @@ class BadInitialization(BuiltInCheck):
         return _absurd_weights(step) or _equal_units(step) or _growing_outputs(step) or self._loss_over_chance(step)
 
     def chart(self, found: Detection) -> Chart:
-        if found.source == "weight" and found.limit is None:
-            return Chart(source="weight", statistic="std", bad="low", shows="tensor")
         if found.source == "weight":
             return Chart(source="weight", statistic="absmax", limit=found.limit, bad="high", shows="tensor")
         reference = found.reference or 0.0
-        if found.scope == "model":
-            return Chart(limit=found.limit, bad="high", marks=(("a guess", reference),))
         chart = Chart(source="act", statistic="rms", limit=found.limit, marks=(("the input", reference),))
         return replace(chart, bad="high" if (found.value or 0.0) > reference else "low")
 
@@ -335,8 +340,20 @@ class BadInitialization(BuiltInCheck):
             "Scale the inputs to about 1, and initialise the last layer small. An embedding that is tied to it needs a "
             "standard deviation near 0.02, and not nn.Embedding's 1. For loaded weights, check the labels and the keys."
         )
+        if marks := graph.marks_for(step.loss):
+            chart = Chart(limit=limit, bad="high", marks=marks)
+        else:
+            entropies = {"the model's": graph.cross_entropy, "a guess's": chance}
+            chart = Chart(evidence=bars("the cross-entropy at the start", entropies, levels=(("limit", limit),)))
         return Detection(
-            message, advice, limit=limit, source="act", value=graph.cross_entropy, reference=chance, causes=IN_THE_LOSS
+            message,
+            advice,
+            limit=limit,
+            source="act",
+            value=graph.cross_entropy,
+            reference=chance,
+            causes=IN_THE_LOSS,
+            chart=chart,
         )
 
 
@@ -369,10 +386,21 @@ class DoubleSoftmax(BuiltInCheck):
             limit=self.threshold,
             source="act",
             value=1.0,
+            chart=_chart_of_squashing(graph, loss, step),
         )
 
-    def chart(self, found: Detection) -> Chart:
-        return Chart(is_structural=True)
+
+def _chart_of_squashing(graph: LossGraph, loss: str, step: SampledStep) -> Chart:
+    """The best that a model can do with logits of 0 and 1."""
+    if "binary" in loss:
+        reach = {"the model can give": (0.5, 1 / (1 + math.exp(-1))), "the targets need": (0.0, 1.0)}
+        return Chart(evidence=grouped_bars("the probabilities in the loss", ("the least", "the greatest"), reach))
+    classes = max(2, graph.classes)
+    best = math.e / (math.e + classes - 1)
+    among = f"among {classes:,} classes" if classes > 2 else "even among 2 classes"
+    title = f"the greatest probability that the right class can get, {among}"
+    evidence = bars(title, {"from probabilities": best, "from logits": 1.0})
+    return Chart(marks=graph.marks_for(step.loss, ("the least that it can reach", -math.log(best))), evidence=evidence)
 
 
 def _source_of(node: Any, argument: int = 0) -> Any:
@@ -478,6 +506,14 @@ def _equal_units(step: SampledStep) -> Detection | None:
         return None  # No matrix feeds another, so each may well start at 0.
     row = int(matrices.argmax())
     path = step.tensors[row].path
+    shown = np.flatnonzero(matrices)[: MOST_BARS // 2]
+    spreads = {
+        "it starts with": _at_start(step, "std")[shown],
+        "would keep the scale of its inputs": step.parts.natural_rms[step.parts.of_tensor[shown]],
+    }
+    evidence = grouped_bars(
+        "the standard deviation of the first matrices", (step.tensors[each].path for each in shown), spreads
+    )
     return Detection(
         f"Every weight matrix starts as one constant, {means[row]:.3g} in {path}, so a layer's units all stay alike.",
         advice="Initialise the weights at random, as torch's modules do.",
@@ -485,6 +521,7 @@ def _equal_units(step: SampledStep) -> Detection | None:
         source="weight",
         value=0.0,
         reference=0.0,
+        chart=Chart(evidence=evidence),
     )
 
 

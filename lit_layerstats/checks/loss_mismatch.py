@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import reduce
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from lit_layerstats.capture.autograd import nodes_from, operation, output_shape, saved_value
 from lit_layerstats.checks.base import BuiltInCheck, Detection
+from lit_layerstats.checks.evidence import bars
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.loss_sum import Summand, Weight, other_operand
 from lit_layerstats.checks.loss_terms import Edge, Kind, LossParts, LossTerm, origin, parts_of, spread_index
@@ -138,6 +140,15 @@ class _Suspicion:
     is_certain: Tensor
     number: Tensor | float
     """For the message. It is positive."""
+    measured: Tensor | None = None
+    """For the chart, where that shows another number."""
+
+
+class Seen(NamedTuple):
+    """The numbers of a suspicion that the values have borne out."""
+
+    number: float
+    measured: float
 
 
 class LossArguments(Source):
@@ -148,11 +159,11 @@ class LossArguments(Source):
 
     def __init__(self, plan: Plan, view: ModelView) -> None:
         super().__init__(plan, view)
-        self._numbers = self.declare(Merge.MAX, len(_MISTAKES))
+        self._numbers = self.declare(Merge.MAX, 2 * len(_MISTAKES))
         self._has_read = self.declare(Merge.MAX, 1)
 
     def clear(self) -> None:
-        self._found = Accumulator(Merge.MAX, [len(_MISTAKES)], self.plan.device)
+        self._found = Accumulator(Merge.MAX, [2 * len(_MISTAKES)], self.plan.device)
         self._passes = 0
 
     def before_backward(self, loss: Tensor | None) -> None:
@@ -164,17 +175,19 @@ class LossArguments(Source):
         self._passes += bool(suspicions) or is_read
         for each in suspicions:
             number = torch.where(each.is_certain, each.number, 0.0).float()
-            self._found.add(0, Pass.TRAINED, number, _MISTAKES.index(each.mistake))
+            if each.measured is not None:
+                number = torch.stack([number, torch.where(each.is_certain, each.measured.float(), -torch.inf)])
+            self._found.add(0, Pass.TRAINED, number, 2 * _MISTAKES.index(each.mistake))
 
     def end_step(self) -> None:
         self._numbers.value = self._found.result()
         self._has_read.value = np.ones(1) if self._passes else None
 
-    def result(self, merged: Merged) -> dict[Mistake, float] | None:
+    def result(self, merged: Merged) -> dict[Mistake, Seen] | None:
         if not merged[self._has_read][0] > 0:
             return None
-        numbers = zip(_MISTAKES, merged[self._numbers].tolist(), strict=True)
-        return {mistake: number for mistake, number in numbers if number > 0}
+        numbers = zip(_MISTAKES, merged[self._numbers].reshape(-1, 2).tolist(), strict=True)
+        return {mistake: Seen(number, measured) for mistake, (number, measured) in numbers if number > 0}
 
 
 class LossMismatch(BuiltInCheck):
@@ -187,13 +200,44 @@ class LossMismatch(BuiltInCheck):
     patience = 3
 
     def examine(self, step: SampledStep) -> Detection | None:
-        for mistake, number in step.read(LossArguments).items():
+        for mistake, seen in step.read(LossArguments).items():
             message, advice = mistake.value
-            return Detection(message.format(number), advice, source="act", value=number)
+            chart = _chart_of(mistake, seen)
+            return Detection(message.format(seen.number), advice, source="act", value=seen.number, chart=chart)
         return None
 
-    def chart(self, found: Detection) -> Chart:
-        return Chart(is_structural=True)
+
+def _chart_of(mistake: Mistake, seen: Seen) -> Chart:
+    """What the loss is given, beside what it needs."""
+    count = seen.number
+    match mistake:
+        case Mistake.KL_OF_SCORES | Mistake.KL_OF_PROBABILITIES:
+            return Chart(marks=(("a true KL divergence is never under", 0.0),))
+        case Mistake.SOFT_OVER_ANOTHER_DIM:
+            title = "the sum of the targets, for the row that is furthest off"
+            values = {"along the dimension of the softmax": seen.measured, "along that of their classes": 1.0}
+        case Mistake.ONE_CLASS:
+            evidence = bars("classes in the softmax", {"it has": 1.0, "the fewest that give a gradient": 2.0})
+            return Chart(source="grad", statistic="rms", evidence=evidence)
+        case Mistake.LOGITS_NEVER_NEGATIVE:
+            title = "the least probability"
+            values = {"that the model can give": count, "among the targets": seen.measured}
+        case Mistake.LOGITS_NEVER_POSITIVE:
+            title = "the greatest probability"
+            values = {"that the model can give": count, "among the targets": seen.measured}
+        case Mistake.BROADCAST_TARGETS | Mistake.BROADCAST_FACTORS:
+            title = "pairs of rows in the loss"
+            values = {"a row with itself": count, "a row with another row": count * (count - 1)}
+        case Mistake.BROADCAST_CLASSES:
+            title = "numbers for each example"
+            values = {"predictions": 1.0, "targets": count}
+        case _:
+            with np.errstate(over="ignore"):
+                sums = {"the worst row that was read": np.exp(seen.measured), "true log-probabilities": 1.0}
+            evidence = bars("what a row's probabilities add up to, as exp(row).sum()", sums)
+            may_be_negative = mistake in (Mistake.NLL_OF_SCORES, Mistake.NLL_OF_PROBABILITIES)
+            return Chart(marks=(("a true nll_loss is never under", 0.0),) if may_be_negative else (), evidence=evidence)
+    return Chart(evidence=bars(title, values))
 
 
 def _is_readable(term: LossTerm) -> bool:
@@ -244,13 +288,15 @@ def _in_log_probabilities(term: LossTerm, parts: LossParts) -> Iterator[_Suspici
     is_minimised = _are_minimised([each for each in parts.terms[:_MOST_TERMS] if each.kind is term.kind], scores.device)
     rows = _rows(scores, term.class_dim)
     log_sums = rows.logsumexp(-1)
+    furthest = _furthest_from(0.0, log_sums)
     if is_normalised:
-        yield _Suspicion(over_another_dim, is_minimised & _most(log_sums.abs() > _SUM_TOLERANCE), float(term.classes))
+        is_wrong = _most(log_sums.abs() > _SUM_TOLERANCE)
+        yield _Suspicion(over_another_dim, is_minimised & is_wrong, float(term.classes), furthest)
         return
     are_probabilities = _are_probabilities(rows)
-    yield _Suspicion(of_probabilities, is_minimised & are_probabilities, float(term.classes))
+    yield _Suspicion(of_probabilities, is_minimised & are_probabilities, float(term.classes), furthest)
     are_scores = _most((rows.amax(-1) > 0) & (log_sums > _SUM_TOLERANCE)) & ~are_probabilities
-    yield _Suspicion(of_scores, is_minimised & are_scores, rows.amax())
+    yield _Suspicion(of_scores, is_minimised & are_scores, rows.amax(), furthest)
 
 
 def _is_logarithm(edge: Edge) -> bool:
@@ -277,10 +323,11 @@ def _in_soft_labels(term: LossTerm, parts: LossParts) -> Iterator[_Suspicion]:
         sizes = {dim: term.shape[dim] for dim in (1, len(term.shape) - 1) if 0 < dim < len(term.shape)}
         others = [dim for dim, size in sizes.items() if size not in (1, term.classes)]
         for dim in others:
-            is_wrong = _are_probabilities(_rows(targets, dim)) & ~_are_probabilities(_rows(targets, term.class_dim))
-            yield _Suspicion(
-                Mistake.SOFT_OVER_ANOTHER_DIM, is_wrong & _are_minimised([term], device), float(sizes[dim])
-            )
+            rows = _rows(targets, term.class_dim)
+            is_wrong = _are_probabilities(_rows(targets, dim)) & ~_are_probabilities(rows)
+            is_certain = is_wrong & _are_minimised([term], device)
+            furthest = _furthest_from(1.0, rows.sum(-1))
+            yield _Suspicion(Mistake.SOFT_OVER_ANOTHER_DIM, is_certain, float(sizes[dim]), furthest)
         return
     node, _ = origin(term.source)
     if operation(node) in ("Mul", "Div") and all(edge[0] is None for edge in node.next_functions[1:]):
@@ -296,9 +343,11 @@ def _in_soft_labels(term: LossTerm, parts: LossParts) -> Iterator[_Suspicion]:
 def _in_logits(term: LossTerm) -> Iterator[_Suspicion]:
     targets = term.targets if term.made_by in ("Relu", "LogSoftmax", "LogSigmoid") else None
     if targets is not None and term.made_by == "Relu":
-        yield _Suspicion(Mistake.LOGITS_NEVER_NEGATIVE, targets.amin() < 0.5, 0.5)
+        least = targets.amin()
+        yield _Suspicion(Mistake.LOGITS_NEVER_NEGATIVE, least < 0.5, 0.5, least)
     elif targets is not None:
-        yield _Suspicion(Mistake.LOGITS_NEVER_POSITIVE, targets.amax() > 0.5, 0.5)
+        greatest = targets.amax()
+        yield _Suspicion(Mistake.LOGITS_NEVER_POSITIVE, greatest > 0.5, 0.5, greatest)
 
 
 def _in_columns(term: LossTerm) -> Iterator[_Suspicion]:
@@ -423,6 +472,12 @@ def _rows(tensor: Tensor, dim: int) -> Tensor:
     """[rows, classes]: a few rows from all over a tensor whose classes lie along `dim`."""
     by_class = tensor.movedim(dim, -1)[None]
     return by_class[spread_index(by_class.shape[:-1], _ROWS, tensor.device)].float()
+
+
+def _furthest_from(value: float, values: Tensor) -> Tensor:
+    least = values.amin()
+    greatest = values.amax()
+    return torch.where(greatest + least > 2 * value, greatest, least)
 
 
 def _most(flags: Tensor) -> Tensor:

@@ -251,7 +251,7 @@ class WeightsShrinking(BuiltInCheck):
             "stronger than AdamW's of the same value.",
             scope=name,
             tensor=parts.path(part, rows),
-            limit=firsts[part] * self.threshold,
+            limit=firsts[part] * limit,
             source="weight",
             value=step.statistic("weight", "rms", name),
             reference=firsts[part],

@@ -19,6 +19,7 @@ from lit_layerstats.capture import autograd
 from lit_layerstats.capture.patches import is_in_graph_task
 from lit_layerstats.checks.base import BuiltInCheck, Detection
 from lit_layerstats.checks.elements import fixed_elements, is_readable
+from lit_layerstats.checks.evidence import Evidence, bars, grid
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.step import SampledStep
 from lit_layerstats.layout.types import is_within
@@ -409,10 +410,25 @@ class RecomputationMismatch(BuiltInCheck):
             limit=limits[index],
             source="act",
             value=max(recomputed.gaps[index], 0.0),
+            chart=Chart(evidence=_evidence(recomputed, index, limits)),
         )
 
-    def chart(self, found: Detection) -> Chart:
-        return Chart(is_structural=True)
+
+def _evidence(recomputed: Recomputed, index: int, limits: Floats) -> Evidence:
+    """Of the compared modules in the order in which they ran. `index` is that of the first that is wrong."""
+    order = [each for each in np.argsort(recomputed.order).tolist() if recomputed.gaps[each] >= 0 or each == index]
+    names = {each: recomputed.paths[each] or "the model" for each in order}
+    if recomputed.gaps[index] > limits[index]:
+        gaps = {names[each]: recomputed.gaps[each] for each in order if limits[each] == limits[index]}
+        title = "how far the second run is from the first, as a fraction of the rms"
+        return bars(title, gaps, levels=(("limit", limits[index]),))
+    signs = {
+        "values": recomputed.gaps > limits,
+        "random numbers": recomputed.draws_anew,
+        "precision": recomputed.changes_autocast,
+    }
+    rows = {names[each]: [flags[each] for flags in signs.values()] for each in order}
+    return grid("what differs in the second run", "what was compared", signs, rows)
 
 
 def _advice(recomputed: Recomputed) -> str:

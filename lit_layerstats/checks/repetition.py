@@ -2,10 +2,11 @@
 
 import math
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import groupby
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 from lit_layerstats.capture.patches import Patch
 from lit_layerstats.checks.base import BuiltInCheck, Detection
 from lit_layerstats.checks.batch_reading import BatchSource
+from lit_layerstats.checks.evidence import grid
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.step import FIRST_STEPS, SampledStep
 from lit_layerstats.stats.base import Merge, Merged, Plan
@@ -306,12 +308,13 @@ class RepeatedData(BuiltInCheck):
         state.is_reused |= bool(batches.feeding.is_reused)
         if state.is_reused or len(state.first) < _FEWEST_BATCHES:
             return None
-        if len({each.fingerprint for each in state.first}) == 1:
-            return _one_batch(state.first, batches)
-        return _in_runs(state.first, batches) or _beyond_chance(state.first, batches)
-
-    def chart(self, found: Detection) -> Chart:
-        return Chart()
+        fingerprints = [each.fingerprint for each in state.first]
+        if len(set(fingerprints)) == 1:
+            found = _one_batch(state.first, batches)
+        else:
+            found = _in_runs(state.first, batches) or _beyond_chance(state.first, batches)
+        places = range(1, len(fingerprints) + 1)
+        return found and replace(found, chart=_chart("place in the run", places, fingerprints))
 
     def _within_step(self, step: SampledStep, batches: Batches) -> Detection | None:
         state = self.state
@@ -326,7 +329,8 @@ class RepeatedData(BuiltInCheck):
             f"Only {distinct} of the first {count} micro-batches of step {step.step} differ, and the sample before had "
             "a batch twice too. At the run's start none came again."
         )
-        return _found(message, _SHARED_SEED, distinct, is_sure=True)
+        chart = _chart(f"micro-batch of step {step.step}", range(1, count + 1), batches.fingerprints)
+        return Detection(message, advice=_SHARED_SEED, value=distinct, chart=chart)
 
     def _after_resume(self, step: SampledStep, batches: Batches) -> Detection | None:
         state = self.state
@@ -343,6 +347,13 @@ class RepeatedData(BuiltInCheck):
             return None
         resume.is_judged = True
         return _replay(resume, step, batches)
+
+
+def _chart(axis: str, places: Iterable[int | str], fingerprints: list[int]) -> Chart:
+    """Which batch came in which place. A letter stands for each fingerprint, which could confirm a guess at data."""
+    letters = zip(ascii_uppercase, dict.fromkeys(fingerprints), strict=False)
+    rows = {f"batch {letter}": [each == own for each in fingerprints] for letter, own in letters}
+    return Chart(evidence=grid("which batch came when", axis, places, rows))
 
 
 def _found(message: str, advice: str, value: float, *, is_sure: bool) -> Detection:
@@ -440,7 +451,9 @@ def _replay(resume: _Resume, step: SampledStep, batches: Batches) -> Detection |
     if rise > 0:
         before = np.mean(resume.losses_before)
         message += f" The loss has risen from {before:.3g} to {np.mean(resume.losses):.3g}."
-    return Detection(message, advice=_RESTORE, began=resume.step, is_note=not is_sure)
+    places = [f"{when} {place}" for when in ("start", "resume") for place in range(1, _REPLAYED + 1)]
+    chart = _chart("place after the run's start, and after the resume", places, 2 * resume.fingerprints)
+    return Detection(message, advice=_RESTORE, began=resume.step, is_note=not is_sure, chart=chart)
 
 
 def _rise_of_loss(resume: _Resume) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lit_layerstats.capture.modules import ignored_by_ddp
 from lit_layerstats.checks.base import BuiltInCheck, Detection
+from lit_layerstats.checks.evidence import bars
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.step import SampledStep
 from lit_layerstats.layout import words
@@ -49,6 +50,7 @@ class Replicas:
     """A checksum of the batch if all data-parallel ranks have the same one, and else NaN."""
     is_reduced: Floats | None = None
     """1 where all ranks stepped on the same gradient, and 0 where they didn't."""
+    data_parallel_ranks: int = 1
 
 
 class Fingerprints(Source):
@@ -140,6 +142,7 @@ class Fingerprints(Source):
             are_managed=bool(merged[self._are_managed][0] > 0),
             batch=float(high) if math.isfinite(high) and high == -negated_low else math.nan,
             is_reduced=is_reduced,
+            data_parallel_ranks=self.plan.ranks.world_size // self.plan.ranks.tensor_parallel_size,
         )
 
     def interpret(self, merged: Merged) -> Reading:
@@ -247,6 +250,7 @@ class SameDataOnRanks(BuiltInCheck):
         state.seen = list(dict.fromkeys([*state.seen, replicas.batch]))[-math.ceil(self.threshold) - 1 :]
         if len(state.seen) < self.threshold:
             return None
+        counts = {"data-parallel ranks": replicas.data_parallel_ranks, "different batches among them": 1}
         return Detection(
             f"All data-parallel ranks have had the same batch in the last {len(state.seen)} samples, up to step "
             f"{step.step}, so they all do the work of one.",
@@ -254,10 +258,8 @@ class SameDataOnRanks(BuiltInCheck):
             limit=self.threshold,
             source="grad",
             value=len(state.seen),
+            chart=Chart(evidence=bars(f"ranks and batches, in each of the last {len(state.seen)} samples", counts)),
         )
-
-    def chart(self, found: Detection) -> Chart:
-        return Chart(is_structural=True)
 
 
 def _both_signs(checksum: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lit_layerstats.checks.base import BuiltInCheck, Detection
+from lit_layerstats.checks.evidence import MOST_BARS, Evidence, bars
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.repetition import BatchFingerprints
 from lit_layerstats.checks.saved_elements import Restored, SavedElements
@@ -126,6 +127,9 @@ class ResumeMismatch(BuiltInCheck):
                 "Save the weights that are being trained, with an average only beside them. Load them with "
                 "strict=True, or read the keys that load_state_dict returns, and initialise nothing afterwards."
             )
+        worst = np.argsort(-restored.gaps * is_wrong)[: min(MOST_BARS - 1, is_wrong.sum())].tolist()
+        gaps = {step.tensors[each].path: restored.gaps[each] for each in dict.fromkeys([row, *worst])}
+        levels = (("the largest change in one update", updates.max()),) if updates.any() else ()
         return Detection(
             seen,
             advice=advice,
@@ -135,6 +139,7 @@ class ResumeMismatch(BuiltInCheck):
             value=restored.gaps[row],
             step=step.resumed_at,
             causes=(),
+            chart=_beside_the_loss(bars("how far the weights are from those that were saved", gaps, levels=levels)),
         )
 
     def _loss(self, step: SampledStep, restored: Restored) -> Detection | None:
@@ -161,7 +166,8 @@ class ResumeMismatch(BuiltInCheck):
             )
         else:
             return Detection(f"{seen} That is right if a new stage begins here, as on other data.", is_note=True)
-        return Detection(seen, advice=advice, source="loss", value=now, reference=level, step=step.resumed_at)
+        chart = Chart(scalars=("loss", "lr"), marks=(("before the resume", level), ("after it", now)))
+        return Detection(seen, advice, source="loss", value=now, reference=level, step=step.resumed_at, chart=chart)
 
     def _rate(self, step: SampledStep, restored: Restored) -> Detection | None:
         """The first step may still have the rate that came with the optimizer, so this looks at the next two."""
@@ -181,8 +187,9 @@ class ResumeMismatch(BuiltInCheck):
             is_note=True,
         )
 
-    def chart(self, found: Detection) -> Chart:
-        return Chart(scalars=("loss", "lr"))
+
+def _beside_the_loss(evidence: Evidence) -> Chart:
+    return Chart(scalars=("loss", "lr"), evidence=evidence)
 
 
 def _optimizer(step: SampledStep, restored: Restored) -> Detection | None:
@@ -198,14 +205,21 @@ def _optimizer(step: SampledStep, restored: Restored) -> Detection | None:
             "Save optimizer.state_dict(), which transformers' save_only_model leaves out, and load it into the "
             "optimizer that trains. To begin a new run from these weights, load only the model's state."
         )
+        kept = {"when it was saved": 1.0, "after the resume": restored.kept_states}
+        evidence = bars("the fraction of the optimizer's state that is there", kept)
     elif is_of_another_step:
         seen = f"the optimizer's count of steps is {restored.counter_gap:.0f} off what it was at the checkpoint"
         advice = "Load the optimizer's state from the same checkpoint as the rest."
+        gaps = {"after the resume": restored.counter_gap, "the most that the time of saving explains": 1.0}
+        evidence = bars("how far the optimizer's count of steps is off", gaps)
     elif is_mixed_up:
         seen = (
             f"{restored.changed_states:.0%} of the optimizer's compared states aren't what training had when it saved"
         )
         advice = "Its state is loaded by position, so give the optimizer its parameters in the same order as before."
+        fractions = {"as they were saved": 1 - restored.changed_states, "different": restored.changed_states}
+        evidence = bars("the fraction of the optimizer's compared states that are", fractions)
     else:
         return None
-    return Detection(f"{resumed} {seen}.", advice=advice, source="optim", step=step.resumed_at, causes=())
+    chart = _beside_the_loss(evidence)
+    return Detection(f"{resumed} {seen}.", advice, source="optim", step=step.resumed_at, causes=(), chart=chart)

@@ -17,6 +17,8 @@ from torch import Tensor
 
 from lit_layerstats._failures import Guard, warn
 from lit_layerstats.checks.base import Check, Detection
+from lit_layerstats.checks.default_chart import default_chart, own_collectors
+from lit_layerstats.checks.evidence import Readings
 from lit_layerstats.checks.finding import Chart, Finding
 from lit_layerstats.checks.step import Parts, Progress, RunContext, RunEnd, SampledStep
 from lit_layerstats.stats.snapshot import Snapshot, StepScalars
@@ -66,6 +68,8 @@ class _Record:
     """Whether the fault has been reported, or put down to a cause."""
     scopes: list[str] = field(default_factory=list)
     """Those of its findings."""
+    readings: dict[str, Readings] = field(default_factory=dict)
+    """Of each collector of the user's that gives one number, for a finding's chart."""
 
 
 class _Running:
@@ -81,6 +85,7 @@ class _Running:
         if kind and self.is_new:
             self.state = kind()
         self.has_failed = False
+        self.charted_collectors = [each for each in own_collectors(check) if each.size == 1]
         self._absent_key: str | None = None
         self._steps_without_keys = 0
         self._are_keys_settled = False
@@ -232,6 +237,9 @@ class CheckRunner:
                 check.start_midway()
         if not detected.isdisjoint(check.skips_after) or not check.can_judge(step):
             return None
+        for collector in running.charted_collectors:
+            if (reading := step.find(collector)) is not None:
+                record.readings.setdefault(collector.name, Readings()).add(step.step, reading)
         step.lookups.clear()
         returned = check.examine(step)
         if step.lookups:
@@ -249,13 +257,17 @@ class CheckRunner:
         detected.add(running.name)
         if not self._is_news(running, found, step):
             return None
-        return self._report(running, found, step, step.step, step.scalars)
+        finding = self._report(running, found, step, step.step, step.scalars)
+        if finding.chart is not None and record.since < finding.step:
+            return replace(finding, chart=replace(finding.chart, since=record.since))
+        return finding
 
     def _conclude(self, running: _Running, end: RunEnd) -> Finding | None:
         if self._records[running.name].scopes:
             return None
         if end.is_complete:
             running.warn_of_absent_keys()
+        end.last.lookups.clear()
         found = self._unless_note(running, _as_detection(running.check.conclude(end), end.last))
         self._note_if_run(running, end.last)
         if found is None or self._has_found(self._causes(running, found)):
@@ -317,6 +329,9 @@ class CheckRunner:
         step = step if found.step is None else int(found.step)
         epoch, batch = found.position or (scalars.position(step) if scalars else (None, None))
         found = replace(found, step=step, position=None if epoch is None or batch is None else (epoch, batch))
+        check = running.check
+        record = self._records[running.name]
+        chart = found.chart or check.chart(found) or default_chart(check, found, last, record.readings)
         finding = Finding(
             name=running.name,
             step=step,
@@ -324,15 +339,14 @@ class CheckRunner:
             source=str(found.source),
             value=_number(found.value),
             reference=_number(found.reference),
-            message=running.check.describe(found),
+            message=check.describe(found),
             advice=found.advice or "",
             tensor=found.tensor,
             epoch=epoch,
             batch_idx=batch,
             rank=None if found.rank is None else int(found.rank),
-            chart=_storable(running.check.chart(found) or _chart_of_key(found, last)),
+            chart=_storable(chart),
         )
-        record = self._records[running.name]
         record.scopes.append(finding.scope)
         record.has_run = True
         self._on_note(running.name, None)
@@ -361,20 +375,6 @@ def _as_detection(returned: object, step: SampledStep) -> Detection | None:
         value=value,
         reference=returned.limit if returned.reference is None else returned.reference,
     )
-
-
-def _chart_of_key(found: Detection, step: SampledStep) -> Chart:
-    """Without a key that the step knows, it is the loss."""
-    parsed = step.parse(found.key) if found.key else None
-    if parsed is not None:
-        chart = Chart(source=parsed.source, statistic=parsed.statistic, scope=parsed.scope)
-    elif found.key in ("loss", "lr"):
-        chart = Chart(scalars=(found.key,))
-    else:
-        return Chart()
-    if found.limit is None:
-        return chart
-    return replace(chart, limit=found.limit, bad="low" if _number(found.value) < float(found.limit) else "high")
 
 
 def _storable(chart: Chart) -> Chart:

@@ -142,6 +142,8 @@ class Restored:
     """By how much the optimizer's count of steps differs; NaN if it has none."""
     saved_lr: float
     has_same_schedule: bool
+    kept_states: float
+    """Of the optimizer's states that were saved, the fraction that is there and isn't all zeros."""
 
 
 class SavedElements(Source):
@@ -161,7 +163,7 @@ class SavedElements(Source):
         self._from_start = self.declare(Merge.MAX, 2 * count)
         # The fractions of the states that differ and that are empty, and the gap of the counter.
         self._states = self.declare(Merge.MAX, 3)
-        self._settings = self.declare(Merge.MAX, 5)
+        self._settings = self.declare(Merge.MAX, 6)
 
     def before_checkpoint(self, training: Training, kept: dict[str, Any], step: int) -> None:
         entries = [*_weights(training), *_states(training), *_counter(training)]
@@ -280,11 +282,12 @@ class SavedElements(Source):
             is_same_optimizer and now.sharding == then.sharding and now.filled <= then.filled / 2 and then.filled > 0,
             -1.0 if then.lr is None else then.lr,
             now.scheduled_lr is not None and now.scheduled_lr == then.scheduled_lr,
+            1 - now.filled / max(1, then.filled),
         ]
         self._settings.value = np.array(signs, np.float64)
 
     def result(self, merged: Merged) -> Restored | None:
-        has_other_mode, has_other_optimizer, is_emptied, saved_lr, has_same_schedule = merged[self._settings]
+        has_other_mode, has_other_optimizer, is_emptied, saved_lr, has_same_schedule, lost = merged[self._settings]
         if has_other_mode < 0:
             return None
         gaps, is_unrelated = merged[self._weights].reshape(2, -1)
@@ -298,6 +301,7 @@ class SavedElements(Source):
             has_other_mode=bool(has_other_mode),
             has_other_optimizer=bool(has_other_optimizer),
             has_lost_state=bool(is_emptied or zeroed > 0.5),
+            kept_states=float(1 - (lost if is_emptied else zeroed)),
             changed_states=float(changed),
             counter_gap=float(counter_gap),
             saved_lr=float(saved_lr) if saved_lr >= 0 else math.nan,

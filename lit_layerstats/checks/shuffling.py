@@ -8,6 +8,7 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from lit_layerstats.checks.base import BuiltInCheck, Detection
+from lit_layerstats.checks.evidence import MOST_ROWS, grid
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.loss_terms import Kind
 from lit_layerstats.checks.step import RunEnd, SampledStep
@@ -101,7 +102,18 @@ class UnshuffledData(BuiltInCheck):
         return self._detection(is_sure=True) if is_sorted else None
 
     def chart(self, found: Detection) -> Chart:
-        return Chart(is_structural=True)
+        """The labels by batch: how many examples each class had, and not which ones."""
+        batches = self.state.batches
+        labels = list(dict.fromkeys(label for label, _ in _runs_of(batches)))
+        groups = {f"class {label}": {label} for label in sorted(labels[: MOST_ROWS - 1])}
+        if (others := self.state.classes - len(groups)) > 0:
+            groups[f"{others:,} more"] = set(labels[MOST_ROWS - 1 :])
+        counts = {
+            name: [_size(run for run in batch.runs if run[0] in group) for batch in batches]
+            for name, group in groups.items()
+        }
+        steps = [batch.step for batch in batches]
+        return Chart(evidence=grid("examples of each class, by batch", "step", steps, counts))
 
     def _add(self, batch: _Batch) -> None:
         """A first class may last for any number of samples."""

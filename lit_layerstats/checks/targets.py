@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 
 from lit_layerstats.checks.base import BuiltInCheck, Detection
+from lit_layerstats.checks.evidence import Readings, bars, lines
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.loss_terms import Kind
 from lit_layerstats.checks.step import RunEnd, SampledStep
@@ -53,6 +55,10 @@ _FILL = 1e20
 # Other outliers must be this many times that size. Each then outweighs its square in a squared error.
 _OUTLIER_FACTOR = 100.0
 _FEWEST_VALUES = 8
+
+_UNSHIFTED = Chart(
+    evidence=bars("the fraction of the targets that are", {"the input at their own position": 1, "any other token": 0})
+)
 
 
 @dataclass
@@ -112,6 +118,11 @@ class BadTargets(BuiltInCheck):
         """How many samples have had what may be a marker for a missing value."""
         largest: float = 0.0
         """The size of the largest target so far that is no such marker."""
+        counted: Readings = field(default_factory=Readings)
+        """The fraction of the first term's targets that count."""
+        targets: Readings = field(default_factory=Readings)
+        predictions: Readings = field(default_factory=Readings)
+        """The median sizes of those two, in a regression."""
 
     state: State
 
@@ -144,12 +155,9 @@ class BadTargets(BuiltInCheck):
             return None
         reach = self.state.reach
         if reach and reach.steps >= 2 * _STEPS_FOR_A_PACE and reach.targets >= max(_LARGE, 10 * reach.predictions):
-            return _in_the_batch(_far_away(reach, "The run has ended a long way short of them."))
+            return _in_the_batch(self._far_away(reach, "The run has ended a long way short of them."))
         constant = (_one_class(head) for head in self.state.heads.values() if _is_one_class(head, end.last))
         return next(map(_in_the_batch, constant), None)
-
-    def chart(self, found: Detection) -> Chart:
-        return Chart(is_structural=True)
 
     def _lasting(self, rule: str, sign: Detection | None, samples: int = _LASTING) -> Detection | None:
         streaks = self.state.streaks
@@ -163,6 +171,9 @@ class BadTargets(BuiltInCheck):
         is_empty = all(term.kind is Kind.CLASSES and not term.counts_any for term in sampled.terms)
         is_weighted = any(term.is_weighted for term in sampled.terms)
         self.state.has_counted |= not is_empty
+        self.state.counted.add(step.step, sampled.terms[0].counted_fraction)
+        if not is_empty:
+            return self._lasting("empty", None)
         samples = _LASTING_LONG if self.state.has_counted else _LASTING
         sign = Detection(
             f"No target has counted in the last {samples} samples, up to step {step.step}: every label is ignored, so "
@@ -171,11 +182,12 @@ class BadTargets(BuiltInCheck):
             source="act" if _is_nan(step) else None,
             value=0.0,
             is_note=bool(step.loss) and not _is_nan(step),
+            chart=Chart(evidence=lines("the fraction of the targets that count", {"counted": self.state.counted})),
         )
-        if is_empty and is_weighted and _is_nan(step):  # A replay sees only a division by 0 here.
+        if is_weighted and _is_nan(step):  # A replay sees only a division by 0 here.
             message = f"The loss is a NaN at step {step.step}, where its mask leaves no target to average over."
             return replace(sign, message=message, scope="model")
-        return self._lasting("empty", sign if is_empty and not is_weighted else None, samples)
+        return self._lasting("empty", None if is_weighted else sign, samples)
 
     def _unshifted(self, sampled: SampledTargets) -> Detection | None:
         """A causal model that is shown each target at its own position only has to copy it."""
@@ -185,6 +197,7 @@ class BadTargets(BuiltInCheck):
             "token that it is given there, so it learns to copy, and the loss falls to 0.",
             advice="Train on inputs[:, :-1] against targets[:, 1:].",
             value=1.0,
+            chart=_UNSHIFTED,
         )
         if judged:
             return self._lasting("unshifted", sign if all(term.is_input for term in judged) else None)
@@ -232,6 +245,7 @@ class BadTargets(BuiltInCheck):
                 value=value,
                 reference=largest,
                 is_note=not term.is_squared and is_marker.mean() < 0.25,
+                chart=_by_size(sizes),
             )
         return None
 
@@ -253,6 +267,7 @@ class BadTargets(BuiltInCheck):
                     "real, train on the targets' logarithm, or with a Huber loss.",
                     value=sizes[-1],
                     reference=rest[-1],
+                    chart=_by_size(sizes),
                 )
             break
         return None
@@ -267,6 +282,8 @@ class BadTargets(BuiltInCheck):
         predictions = float(np.median(np.abs(terms[0].predictions)))
         if not math.isfinite(predictions):
             return None
+        self.state.targets.add(step.step, targets)
+        self.state.predictions.add(step.step, predictions)
         lr = step.lr or 0.0
         last = self.state.reach or _Reach(step.step, step.step, targets, predictions, lr)
         reach = _Reach(last.first_step, step.step, min(last.targets, targets), max(last.predictions, predictions), lr)
@@ -277,7 +294,19 @@ class BadTargets(BuiltInCheck):
         needed = reach.steps * reach.targets / max(reach.predictions, 1e-30)
         if needed < _HOPELESS_STEPS:
             return None
-        return _far_away(reach, f"At that pace they need {needed:.0e} steps to get there.")
+        return self._far_away(reach, f"At that pace they need {needed:.0e} steps to get there.")
+
+    def _far_away(self, reach: _Reach, outlook: str) -> Detection:
+        sizes = {"targets": self.state.targets, "predictions": self.state.predictions}
+        return Detection(
+            f"The targets are about {reach.targets:.3g} in size, and by step {reach.step} the predictions have reached "
+            f"{reach.predictions:.3g}. {outlook}",
+            advice="Standardise the targets, or take their logarithm, and undo that on the predictions.",
+            value=reach.targets,
+            reference=reach.predictions,
+            causes=("not_training", "not_in_optimizer", "updates_lost"),
+            chart=Chart(evidence=lines("the median size of targets and predictions", sizes, is_log=True)),
+        )
 
 
 def _in_the_batch(found: Detection) -> Detection:
@@ -286,6 +315,14 @@ def _in_the_batch(found: Detection) -> Detection:
 
 def _is_nan(step: SampledStep) -> bool:
     return step.loss is not None and not math.isfinite(step.loss)
+
+
+def _by_size(sizes: Floats) -> Chart:
+    """How many targets lie between each power of ten and the next. Empty ranges next to each other are one."""
+    edges = 10.0 ** np.floor(np.log10(sizes[sizes >= 1]))
+    bounds = np.unique([0.0, 1.0, *edges, *(10 * edges)])
+    counts = {f"{low:g} to {high:g}": np.sum((low <= sizes) & (sizes < high)) for low, high in pairwise(bounds)}
+    return Chart(evidence=bars("sampled targets, by their size", counts))
 
 
 def _beyond_binary(term: TermSample) -> Detection | None:
@@ -297,12 +334,15 @@ def _beyond_binary(term: TermSample) -> Detection | None:
         advice = "Keep the targets between 0 and 1, and don't standardise them as inputs are. Else use mse_loss."
     if 200 < term.highest <= 255 and term.lowest >= 0:
         advice = "Divide a mask of 0 and 255 by 255. If 255 marks what is to be ignored, mask it out of the loss."
+    extremes = {"the least target": term.lowest, "the greatest target": term.highest}
+    levels = (("least allowed", 0.0), ("greatest allowed", 1.0))
     return Detection(
         f"A binary cross-entropy has targets from {term.lowest:.3g} to {term.highest:.3g}, outside 0 to 1, so it has "
         "no minimum and drives the logits to infinity.",
         advice=advice,
         value=term.highest if term.highest > 1 else term.lowest,
         reference=float(term.highest > 1),
+        chart=Chart(evidence=bars("the range of the binary targets", extremes, levels=levels)),
     )
 
 
@@ -319,13 +359,17 @@ def _no_distribution(step: SampledStep, term: TermSample) -> Detection | None:
     if not is_soft.any() or is_soft.mean() < 0.5:
         return None
     total = float(np.median(sums[is_soft]))
-    if np.median(lowest[is_soft]) < -_STRAY:
+    least = float(np.median(lowest[is_soft]))
+    if least < -_STRAY:
+        entries = {"its least entry": least, "its greatest entry": float(np.median(highest[is_soft]))}
+        levels = (("least probability", 0.0), ("greatest probability", 1.0))
         return Detection(
             f"The soft labels go down to {lowest.min():.3g}, so they are no probabilities.",
             advice="Take the softmax of a teacher's logits first. For log-probabilities, give kl_div log_target=True.",
             source="act" if _is_nan(step) else None,
             value=lowest.min(),
             reference=0.0,
+            chart=Chart(evidence=bars("a typical row of soft labels", entries, levels=levels)),
         )
     if not 1 / _SUM_FACTOR <= total <= _SUM_FACTOR:
         return Detection(
@@ -333,7 +377,8 @@ def _no_distribution(step: SampledStep, term: TermSample) -> Detection | None:
             advice="Normalise each row over the dimension of the classes.",
             value=total,
             reference=1.0,
-            is_note=bool(np.median(lowest[is_soft]) == 0),
+            is_note=least == 0,
+            chart=Chart(evidence=bars("the sum of a row", {"typical soft labels": total, "probabilities": 1.0})),
         )
     return None
 
@@ -356,22 +401,18 @@ def _unreachable(term: TermSample) -> Detection | None:
     outside = float(np.mean(np.abs(excess) > _STRAY))
     if outside < 0.1 or np.mean(excess**2) < max(0.25 * targets.var(), _STRAY):
         return None
+    counts = {
+        f"under {low:g}": np.sum(excess < -_STRAY),
+        f"within the {term.ending.lower()}'s range": np.sum(np.abs(excess) <= _STRAY),
+    }
+    if math.isfinite(high):
+        counts[f"over {high:g}"] = np.sum(excess > _STRAY)
     return Detection(
         f"The predictions come from a {term.ending.lower()}, which gives {low:g} to {high:g}, but {outside:.0%} of the "
         f"targets lie outside that: they run from {term.lowest:.3g} to {term.highest:.3g}.",
         advice=f"Remove the last {term.ending.lower()}, or scale the targets into its range.",
         value=outside,
-    )
-
-
-def _far_away(reach: _Reach, outlook: str) -> Detection:
-    return Detection(
-        f"The targets are about {reach.targets:.3g} in size, and by step {reach.step} the predictions have reached "
-        f"{reach.predictions:.3g}. {outlook}",
-        advice="Standardise the targets, or take their logarithm, and undo that on the predictions.",
-        value=reach.targets,
-        reference=reach.predictions,
-        causes=("not_training", "not_in_optimizer", "updates_lost"),
+        chart=Chart(evidence=bars("sampled targets", counts)),
     )
 
 
@@ -427,6 +468,10 @@ def _few_symbols(head: _Head, terms: list[TermSample]) -> Detection | None:
     head.labels += len(labels)
     if head.samples < _LASTING_LONG or 0 < head.labels < _FEWEST_LABELS:
         return None
+    used_classes = {
+        "classes that the targets use": len(symbols),
+        "classes that they don't": first.classes - len(symbols),
+    }
     used = f"only {len(symbols)} of the {first.classes} classes ({', '.join(map(str, symbols))})"
     return Detection(
         f"In {head.samples} samples the targets have used {used if symbols else 'no class but the blank'}, so the "
@@ -435,6 +480,7 @@ def _few_symbols(head: _Head, terms: list[TermSample]) -> Detection | None:
         "is dropped or becomes the unknown token.",
         value=len(symbols),
         reference=first.classes,
+        chart=Chart(evidence=bars(f"the classes, over {head.labels:,} sampled targets", used_classes)),
     )
 
 
@@ -462,6 +508,7 @@ def _is_one_class(head: _Head, step: SampledStep) -> bool:
 
 
 def _one_class(head: _Head) -> Detection:
+    fractions = {f"class {head.only or 0:g}": 1.0, "any other class": 0.0}
     return Detection(
         f"Every target that was seen is class {head.only or 0:g}, of {head.classes} classes, and the losses of "
         f"{head.quiet_steps} steps show no other. The loss has fallen only because the model always gives that class.",
@@ -469,4 +516,5 @@ def _one_class(head: _Head) -> Detection:
         "all 0. If the data is sorted by label, shuffle it.",
         value=1.0,
         reference=head.classes,
+        chart=Chart(evidence=bars("the fraction of the sampled targets that are", fractions)),
     )

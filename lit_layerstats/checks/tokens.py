@@ -21,6 +21,8 @@ from lit_layerstats.batches.excerpt import Excerpt, take_excerpt
 from lit_layerstats.batches.from_model import conventions_of_model, is_bidirectional, transformers_models
 from lit_layerstats.batches.view import Flags, View, after, before, span_of
 from lit_layerstats.checks.base import Detection
+from lit_layerstats.checks.evidence import bars
+from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.loss_terms import terms_of
 from lit_layerstats.checks.step import SampledStep
 from lit_layerstats.stats.base import Merge, Merged, Plan, Source
@@ -51,6 +53,8 @@ class _Kind:
     fraction: float | None = None
     """Of the places, how many must be faulty for a finding. With None it is only ever a note."""
     fewest: int = 1
+    places: str = "rows"
+    """What a finding's chart calls them."""
 
 
 # Within each table, a cause comes before its symptoms.
@@ -60,6 +64,7 @@ _OF_TARGETS = {
         "{faulty:,} of {total:,} labels lie outside the model's vocabulary, and its forward pass failed.",
         "Mask labels with -100, and call model.resize_token_embeddings(len(tokenizer)) after adding tokens.",
         fraction=0,
+        places="labels",
     ),
     "shifted_twice": _Kind(
         "double_shift",
@@ -86,6 +91,7 @@ _OF_TARGETS = {
         "looks better than it is.",
         "Set the labels of padding to -100, as in labels.masked_fill(attention_mask == 0, -100).",
         fraction=_MUCH_PADDING,
+        places="labels",
     ),
     "no_targets": _Kind(
         "no_targets",
@@ -101,6 +107,7 @@ _OF_TARGETS = {
         "own.",
         fraction=1,
         fewest=2,
+        places="end-of-sequence tokens",
     ),
     "cross_sequence_target": _Kind(
         "cross_sequence_target",
@@ -119,12 +126,14 @@ _OF_INPUTS = {
         "{faulty:,} of {total:,} token ids lie outside the model's vocabulary, and its forward pass failed.",
         "Use the model's own tokenizer, and call model.resize_token_embeddings(len(tokenizer)) after adding tokens.",
         fraction=0,
+        places="token ids",
     ),
     "inverted_mask": _Kind(
         "padding_not_masked",
         "In {faulty:,} of {total:,} padded rows the attention mask hides the text and shows the padding.",
         "The model expects 1 on real tokens and 0 on padding: invert the mask.",
         fraction=1,
+        places="padded rows",
     ),
     "falling_bounds": _Kind(
         "sequence_order",
@@ -138,6 +147,7 @@ _OF_INPUTS = {
         "attends to.",
         "Make the mask after padding, with 0 on the padding, as the tokenizer does.",
         fraction=_MUCH_PADDING,
+        places="unmasked tokens",
     ),
     "attention_leak": _Kind(
         "attention_leak",
@@ -318,6 +328,7 @@ def _detection(name: str, counts: TokenCounts) -> Detection:
     faulty, sure, total = (counts[name, count] for count in _COUNTS)
     is_harmful = kind.fraction is not None and sure >= max(kind.fewest, kind.fraction * total)
     seen = kind.message.format(faulty=faulty, total=total)
+    places = {f"with the problem {kind.code}": faulty, "without it": total - faulty}
     return Detection(
         f"{seen} It is the problem `{kind.code}` of analyze_batch and BatchMonitor, which give the places.",
         advice=kind.advice,
@@ -326,6 +337,7 @@ def _detection(name: str, counts: TokenCounts) -> Detection:
         reference=kind.fraction,
         is_certain=is_harmful,
         is_note=not is_harmful,
+        chart=Chart(evidence=bars(f"the {kind.places} that were read", places)) if is_harmful else None,
     )
 
 

@@ -2,12 +2,13 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lit_layerstats.checks.base import AT_THE_START, IN_THE_LOSS, BuiltInCheck, Detection
 from lit_layerstats.checks.clipping import ChangedWhileScaled, clipped_while_scaled
+from lit_layerstats.checks.evidence import MOST_BARS, bars
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.pace import LARGE_STEP
 from lit_layerstats.checks.parameters import UNFREEZE
@@ -372,6 +373,12 @@ class UpdateTooLarge(BuiltInCheck):
         lrs = step.optimizer.lr[(parts.of_tensor == worst) & ~np.isnan(step.optimizer.lr)]
         if len(lrs):
             message += f", at a learning rate of {lrs.max():.3g}"
+        chart = Chart(source="update", statistic="ratio", limit=limit, bad="high")
+        if not logged > limit:  # The logged ratio is over all of a layer's weights, its norms' gains among them.
+            largest_first = dict.fromkeys([worst, *np.argsort(-judged)[: MOST_BARS - 1].tolist()])
+            changes = {step.names[part]: ratios[part] for part in largest_first if judged[part] > limit}
+            title = "the step's change of the matrices, as a fraction of their size"
+            chart = replace(chart, limit=None, evidence=bars(title, changes, levels=(("limit", limit),)))
         # After a jump of the learning rate, a spike of the loss is the symptom.
         has_lr_jumped = state.lr is not None and (step.lr or 0.0) > 2 * state.lr
         return Detection(
@@ -384,10 +391,8 @@ class UpdateTooLarge(BuiltInCheck):
             value=logged if logged >= 0 else ratios[worst],
             is_certain=is_jump or largest > _FAR * limit,
             causes=tuple(name for name in self.causes if name != "loss_spike") if has_lr_jumped else None,
+            chart=chart,
         )
-
-    def chart(self, found: Detection) -> Chart:
-        return Chart(source="update", statistic="ratio", limit=self.threshold, bad="high")
 
 
 class UpdatesLost(BuiltInCheck):

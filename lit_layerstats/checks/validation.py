@@ -7,6 +7,7 @@ import numpy as np
 
 from lit_layerstats.checks.base import BuiltInCheck, Detection
 from lit_layerstats.checks.batch_reading import FitInputs, Input, Inputs
+from lit_layerstats.checks.evidence import Evidence, bars, grouped_bars
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.step import RunEnd, SampledStep
 
@@ -39,6 +40,8 @@ class ValidationMismatch(BuiltInCheck):
     class State:
         waiting: str | None = None
         """The message about a constant channel, while more training batches may yet clear it."""
+        ranges: Evidence | None = None
+        """What goes with that message."""
 
     state: State
 
@@ -55,18 +58,16 @@ class ValidationMismatch(BuiltInCheck):
             if found := self._other_scale(training, validation, reading):
                 return found
             if message := _constant_channels(training, validation, reading):
+                self.state.ranges = _ranges(training, validation)
                 if training.batches >= _BATCHES_TO_RULE_OUT_DROPPING:
-                    return _missing_channel(message)
+                    return self._missing_channel(message)
                 self.state.waiting = message
         return None
 
     def conclude(self, end: RunEnd) -> Detection | None:
         if Inputs in end.late and (found := self._judge(end.late[Inputs])):
             return found
-        return _missing_channel(self.state.waiting) if self.state.waiting and end.is_complete else None
-
-    def chart(self, found: Detection) -> Chart:
-        return Chart(is_structural=True)
+        return self._missing_channel(self.state.waiting) if self.state.waiting and end.is_complete else None
 
     def describe(self, found: Detection) -> str:
         return found.message
@@ -96,6 +97,11 @@ class ValidationMismatch(BuiltInCheck):
         return None
 
     def _apart(self, name: str, training: Input, validation: Input, advice: str) -> Detection:
+        sizes = {
+            use: (each.smallest_row, each.rms, each.largest_row)
+            for use, each in (("training", training), ("validation", validation))
+        }
+        evidence = grouped_bars("the input's rms", ("smallest row", "whole batch", "largest row"), sizes)
         ratio = max(validation.rms / training.rms, training.rms / validation.rms)
         return Detection(
             f"{name} has an rms of {validation.rms:.3g} in validation and of {training.rms:.3g} in training, "
@@ -103,7 +109,14 @@ class ValidationMismatch(BuiltInCheck):
             advice=advice,
             value=ratio,
             limit=self.threshold,
+            chart=Chart(evidence=evidence),
         )
+
+    def _missing_channel(self, message: str) -> Detection:
+        advice = (
+            "Give validation the inputs that training has. If it is meant to lack some, drop those in training too."
+        )
+        return Detection(message, advice=advice, chart=Chart(evidence=self.state.ranges))
 
     def _is_apart(self, training: Input, validation: Input) -> bool:
         small, large = sorted((training, validation), key=lambda each: each.rms)
@@ -147,6 +160,9 @@ def _constant_channels(training: Input, validation: Input, reading: FitInputs) -
     )
 
 
-def _missing_channel(message: str) -> Detection:
-    advice = "Give validation the inputs that training has. If it is meant to lack some, drop those in training too."
-    return Detection(message, advice=advice)
+def _ranges(training: Input, validation: Input) -> Evidence:
+    title = "the input's range, max - min"
+    ranges = {"training": training.highest - training.lowest, "validation": validation.highest - validation.lowest}
+    if len(training.highest) == 1:
+        return bars(title, {use: values[0] for use, values in ranges.items()})
+    return grouped_bars(title, (f"channel {index}" for index in range(len(training.highest))), ranges)

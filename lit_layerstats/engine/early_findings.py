@@ -136,7 +136,8 @@ def _with_nans_blamed(findings: list[Finding]) -> list[Finding]:
     kept = []
     for each in findings:
         if each.name != fault_of(each) and (nan := nans.get(each.step)):
-            kept.append(replace(each, op=nan.op, line=nan.line, repeats=nan.repeats, incident=nan.incident))
+            traced = {name: getattr(nan, name) for name in ("op", "line", "code", "path", "repeats", "incident")}
+            kept.append(replace(each, **traced))
         elif not (each.name == "nonfinite" and each.step in blamed):
             kept.append(each)
     return kept

@@ -99,7 +99,7 @@ def replay(bad: BadStep, model: nn.Module, view: ModelView, *, together: Lockste
         origin = each.trace.origin
         # Together, what no op of this rank has made comes from the collectives.
         if origin is not None and not (is_together and origin.place is Birthplace.OUTSIDE and not bad.is_loss_bad):
-            explanation = _with_origin(bad, each.call, origin, view.layout)
+            explanation = _with_origin(bad, each.call, origin, each.trace.path, view.layout)
             if origin.place is Birthplace.BUFFER and not is_together:
                 explanation = _behind_the_buffers(bad, each.call, model, view.layout) or explanation
             return replace(explanation, is_own=not origin.is_from_another_rank)
@@ -216,13 +216,17 @@ def _behind_the_buffers(bad: BadStep, call: KeptCall, model: nn.Module, layout: 
     ]
     held = [call.call.function, *call.call.owners]
     with paused(), suppress(Exception):  # The step may refuse such values, and the buffer is then all that is known.
-        origin = trace(run, model, call.batch, held=held, random_state=call.random_state, backward=False).origin
+        traced = trace(run, model, call.batch, held=held, random_state=call.random_state, backward=False)
+        origin = traced.origin
         if origin is not None and origin.place in (Birthplace.BATCH, Birthplace.FORWARD):
-            return _with_origin(bad, call, origin, layout, "The step had left NaNs in buffers, so the replay used 1s.")
+            note = "The step had left NaNs in buffers, so the replay used 1s."
+            return _with_origin(bad, call, origin, traced.path, layout, note)
     return None
 
 
-def _with_origin(bad: BadStep, call: KeptCall, origin: Origin, layout: Layout, note: str = "") -> Explanation:
+def _with_origin(
+    bad: BadStep, call: KeptCall, origin: Origin, path: tuple[str, ...], layout: Layout, note: str = ""
+) -> Explanation:
     """`note` says why the replay wasn't faithful, if that is known."""
     if note:
         repeats = None
@@ -235,7 +239,10 @@ def _with_origin(bad: BadStep, call: KeptCall, origin: Origin, layout: Layout, n
     if origin.place is Birthplace.BATCH:
         keys = [int(key) if key.isdigit() else key for key in filter(None, (origin.tensor or "").split("."))]
         origin = replace(origin, tensor="batch" + "".join(f"[{key!r}]" for key in keys))
-    finding = finding_of(origin, bad.step, _scope_of(origin, layout), note=note, repeats=repeats)
+    if bad.is_loss_bad and path[-1:] == ("output",) and bad.backward_passes:  # The loop's own code made the loss.
+        path = (*path[:-1], "loss")
+    scope = _scope_of(origin, layout)
+    finding = finding_of(origin, bad.step, scope, note=note, repeats=repeats, code=origin.code, path=path)
     return Explanation(finding, has_origin=True, call=call)
 
 

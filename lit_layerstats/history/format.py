@@ -68,6 +68,8 @@ _OPTIONAL_FINDING_FIELDS = {
     "rows": list,
     "repeats": bool,
     "incident": str,
+    "code": str,
+    "path": list,
 }
 
 

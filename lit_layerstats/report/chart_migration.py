@@ -36,7 +36,9 @@ def _of_bad_start(finding: StoredFinding, threshold: float) -> Chart:
 def _of_others(finding: StoredFinding, threshold: float) -> Chart:
     reference = finding["reference"]
     over = Chart(limit=reference, bad="high")
-    over_its_past = Chart(limit=reference * threshold, bad="high", is_limit_shared=False)
+    under_its_past = Chart(limit=reference * threshold, bad="low", is_limit_shared=False)
+    # These checks' limits follow from more of the run's past than a finding has.
+    far_over_its_past = Chart(bad="high", is_limit_shared=False, marks=(("earlier", reference),))
     gradient = Chart(source="grad", statistic="rms")
     update = Chart(source="update", statistic="ratio", bad="low", absent="no update", otherwise=gradient)
     nonfinite = Chart(source="weight", statistic="nonfinite_frac", limit=threshold, bad="high")
@@ -51,14 +53,14 @@ def _of_others(finding: StoredFinding, threshold: float) -> Chart:
         "not_in_optimizer": update,
         "stale_gradients": Chart(source="grad", statistic="norm_l2", is_structural=True),
         "not_training": replace(update, limit=threshold, scalars=("lr",)),
-        "weights_shrinking": replace(over_its_past, source="weight", statistic="rms", bad="low", shows="matrices"),
+        "weights_shrinking": replace(under_its_past, source="weight", statistic="rms", shows="matrices"),
         "saturation": replace(over, source=finding["source"], statistic="saturated_frac"),
         "loss_diverged": Chart(bad="high", scalars=("loss", "lr"), marks=(("its best", reference),)),
         "attention_collapse": replace(
             over, source="attn", statistic="logit_max", limit=max(threshold * abs(reference), 88)
         ),
-        "activation_growth": replace(over_its_past, source="act", statistic="rms"),
-        "gradient_spike": replace(over_its_past, source="grad", statistic="norm_l2"),
+        "activation_growth": replace(far_over_its_past, source="act", statistic="rms"),
+        "gradient_spike": replace(far_over_its_past, source="grad", statistic="norm_l2"),
         "update_too_large": replace(over, source="update", statistic="ratio"),
         "router_collapse": replace(over, source="routing", statistic="load_max"),
         "dead_units": replace(

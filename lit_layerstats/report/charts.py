@@ -21,7 +21,7 @@ from lit_layerstats.history.format import (
 from lit_layerstats.history.frames import Scalars, first_nonfinite_loss, read_scalars, union
 from lit_layerstats.history.reader import ALL_STEPS, Reader, Selection, Steps
 from lit_layerstats.report.events import events_of
-from lit_layerstats.report.finding_chart import chart_of
+from lit_layerstats.report.finding_chart import shown_finding
 from lit_layerstats.report.grids import Grids, Landmarks, Survey, columns_of, encode_scalar, pack, pack_whole
 from lit_layerstats.report.ratios import add_ratios, scalar_ratios, shown_parting, shown_verdict
 
@@ -178,12 +178,8 @@ class ChartedRun:
         return encoded
 
     def _with_chart(self, finding: StoredFinding) -> dict[str, Any]:
-        # The paths would tell of the folders above the run.
-        left_out = ("value", "reference", "incident", "line")
-        fields = {name: value for name, value in finding.items() if name not in left_out}
-        if not self._budget.has_step(finding["step"]):
-            return fields | {"chart": False}
-        return fields | {"chart": chart_of(finding, self._about, self._survey, list(self._scalars))}
+        is_charted = self._budget.has_step(finding["step"])
+        return shown_finding(finding, self._about, self._survey, list(self._scalars), is_charted=is_charted)
 
     def _scopes(self) -> list[tuple[str, str | None, str | None]]:
         """Each scope with its component and its path, from the input to the output."""

@@ -10,6 +10,7 @@ from lit_layerstats._failures import warn
 from lit_layerstats.history.format import StoredFinding
 from lit_layerstats.history.reader import ALL_STEPS, Reader, Steps
 from lit_layerstats.report.charts import Budget, ChartedRun, findings_in_words
+from lit_layerstats.report.explanations import explanations_of
 from lit_layerstats.report.runs import (
     Attempt,
     NamedRun,
@@ -141,6 +142,7 @@ def contents_of(paths: Sequence[str], span: Steps) -> dict[str, Any]:
         "runs": encoded,
         "abandoned": [_described(run, attempt) for run in shown for attempt in shown[run]],
         "differing": settings_table([entry.reader.about() for entry in drawn]),
+        "explanations": explanations_of(finding["name"] for entry in drawn for finding in entry.findings),
         "sweep": [asdict(group) for group in summarize_sweep(cells)],
         "glossary": {
             "sources": _SOURCES,

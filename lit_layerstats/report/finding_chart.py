@@ -1,7 +1,9 @@
-"""Fits a finding's own chart to what its history holds. It knows no check by name."""
+"""What the page is given of a finding, with its chart fitted to the history. It knows no check by name."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import PureWindowsPath
 from typing import Any
 
 from lit_layerstats.checks import Chart
@@ -14,7 +16,17 @@ _MOST_NAMED = 6
 _OVERVIEW = Chart(source="grad", statistic="rms", otherwise=Chart(source="weight", statistic="rms"))
 
 
-def chart_of(finding: StoredFinding, about: About, survey: Survey, scalars: list[str]) -> dict[str, Any]:
+def shown_finding(
+    finding: StoredFinding, about: About, survey: Survey, scalars: list[str], *, is_charted: bool
+) -> dict[str, Any]:
+    """It has no path that would tell of the folders above the run or the code."""
+    fields = {name: value for name, value in finding.items() if name not in ("value", "reference", "incident")}
+    if "line" in finding:
+        fields["line"] = PureWindowsPath(finding["line"]).name  # It splits at slashes of both kinds.
+    return fields | {"chart": is_charted and _chart_of(finding, about, survey, scalars)}
+
+
+def _chart_of(finding: StoredFinding, about: About, survey: Survey, scalars: list[str]) -> dict[str, Any]:
     """The statistic to draw, if the history has one, the scalars that go with it, and the levels to mark."""
     if "chart" in finding:
         chart = Chart.from_fields(finding["chart"])
@@ -32,6 +44,8 @@ def chart_of(finding: StoredFinding, about: About, survey: Survey, scalars: list
         "levels": [(label, level) for label, level in levels if level is not None and math.isfinite(level)],
         "bad": marked.bad,
         "isStructural": chart.is_structural,
+        "evidence": chart.evidence and asdict(chart.evidence),
+        "since": chart.since,
     }
 
 

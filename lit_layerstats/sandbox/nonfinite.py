@@ -17,7 +17,7 @@ from lit_layerstats.capture.autograd import running_node
 from lit_layerstats.capture.operations import OpMode, Site, around_backward_passes, dense_values, unseen
 from lit_layerstats.checks.finding import Finding
 from lit_layerstats.sandbox.explanations import only_in_gradients
-from lit_layerstats.sandbox.following import Flow, Follower
+from lit_layerstats.sandbox.following import _PATH_END, Flow, Follower
 from lit_layerstats.sandbox.origin import Birthplace, Origin, describe_call, finding_of
 from lit_layerstats.sandbox.sandbox import RunEnded, Sandbox
 from lit_layerstats.sandbox.state import RandomState
@@ -37,20 +37,30 @@ class Trace:
     loss: float | None
     """None if the run had only outputs. Backward then began at those, with gradients that aren't the real ones."""
     went_backward: bool
+    path: tuple[str, ...] = ()
+    """From the origin on, as a finding has it."""
 
 
 def trace_nonfinite(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Finding | None:
-    """Calls `function(*args, **kwargs)`, and finds the op and the line where a NaN or an infinity in its result began.
+    """Finds the operation and the line where a NaN or an infinity begins, by calling `function(*args, **kwargs)`.
 
     If the result is a loss that needs a gradient, or holds one, the gradients are looked at too. The call leaves
     weights, buffers, gradients and random states as they were. The first dimension of the arguments counts the rows.
 
+    Args:
+        function: A model, or any function that computes with tensors.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
+
     Returns:
         The finding, or None if all was finite.
 
-    >>> finding = trace_nonfinite(torch.log, torch.tensor([[1.0], [-2.0]]))
-    >>> finding.message
-    '`log` took the log of -2, for row 1 of the batch.'
+    Example:
+        >>> import torch
+        >>> from lit_layerstats import trace_nonfinite
+        >>> finding = trace_nonfinite(torch.log, torch.tensor([[1.0], [-2.0]]))
+        >>> finding.message
+        '`log` took the log of -2, for row 1 of the batch.'
     """
     if not callable(function):
         raise TypeError(
@@ -64,8 +74,9 @@ def trace_nonfinite(function: Callable[..., object], /, *args: Any, **kwargs: An
     batch = inputs[0] if len(inputs) == 1 and not kwargs else by_key
     tracer = _Tracer(models[0] if len(models) == 1 else None, batch, counts_every_leaf=True)
     sandbox = Sandbox(function, *models, batch, gradients=True)
-    origin = tracer.trace(partial(function, *args, **kwargs), sandbox, from_loss=True, from_outputs=False).origin
-    return None if origin is None else finding_of(origin, None)
+    traced = tracer.trace(partial(function, *args, **kwargs), sandbox, from_loss=True, from_outputs=False)
+    origin = traced.origin
+    return None if origin is None else finding_of(origin, None, code=origin.code, path=traced.path)
 
 
 def trace(
@@ -128,7 +139,18 @@ class _Tracer:
         except Exception:
             if self._in_forward is None and self._in_gradients is None:
                 raise
-        return Trace(self._origin(), self._loss, self._went_backward)
+        return Trace(self._origin(), self._loss, self._went_backward, self._path())
+
+    def _path(self) -> tuple[str, ...]:
+        flow = self._in_forward or self._in_gradients
+        if flow is None:
+            return ()
+        modules = flow.modules
+        if len(modules) == 2 * _PATH_END:
+            modules = (*modules[:_PATH_END], "...", *modules[_PATH_END:])
+        if flow is self._in_gradients:
+            return (*modules, "gradient")
+        return (*modules, "output" if self._loss is None else "loss")
 
     def _follow(self, run: Callable[[], object], sandbox: Sandbox, from_loss: bool, from_outputs: bool) -> None:
         try:

@@ -147,7 +147,38 @@ def test_a_check_speaks_just_past_its_threshold_and_not_short_of_it(name):
 def test_a_finding_that_was_stored_without_a_chart_gets_the_one_that_its_check_gives(name):
     run, past, *_ = RULES[name]
     (finding,) = findings_of(run(past))
-    assert migrate_chart(replace(finding, chart=None).to_fields(), CHECKS[name].threshold) == finding.chart
+    migrated = migrate_chart(replace(finding, chart=None).to_fields(), CHECKS[name].threshold)
+    for field in ("source", "statistic", "scalars", "bad", "shows", "absent", "otherwise"):
+        assert getattr(migrated, field) == getattr(finding.chart, field)
+    assert migrated.limit in (None, finding.chart.limit)
+
+
+def charted(snapshot, chart, scope):
+    stats = snapshot.sources[chart.source]
+    return stats.values[chart.statistic][[each.name for each in stats.scopes].index(chart.scope or scope)]
+
+
+@pytest.mark.parametrize("grown", [{"layer_2": 1, "layer_3": 1}, {"layer_1": 0.8, "layer_2": 0.8, "layer_3": 1}])
+def test_outputs_that_grow_slowly_cross_the_drawn_limit_at_the_findings_step(grown):
+    steps = [step(n, act={name: 0.1 * 1.2 ** (pace * n) for name, pace in grown.items()}) for n in range(40)]
+    (finding,) = findings_of(steps)
+    is_over = [charted(each, finding.chart, finding.scope) > finding.chart.limit for each in steps]
+    assert (finding.name, finding.step) == ("activation_growth", is_over.index(True))
+    assert charted(steps[finding.step], finding.chart, finding.scope) == finding.value
+
+
+def test_a_spike_that_starts_under_the_limit_draws_the_rises_that_are_over_it():
+    (finding,) = findings_of(then(5, 1, grad={"layer_0": 0.3, "layer_1": 0.15, "layer_2": 0.08}))
+    assert (finding.name, finding.scope, finding.chart.limit) == ("gradient_spike", "layer_2", None)
+    evidence = finding.chart.evidence
+    ((_, rises),) = evidence.rows
+    assert evidence.columns == ("embedding", "layer_0", "layer_1", "layer_2", "layer_3", "head")
+    assert (rises, evidence.levels) == (pytest.approx((1, 30, 15, 8, 1, 1)), (("limit", 10),))
+
+
+def test_a_finding_that_waited_for_three_samples_says_when_its_first_sign_came():
+    (finding,) = findings_of([step(number, results=relus(0 if number < 4 else 99)) for number in range(8)])
+    assert (finding.chart.since, finding.step) == (4, 6)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 // The top of the page: is anything wrong, where, and since when?
 
-import { allSteps, contents, currentRuns, runs } from "report/data.js";
+import { allSteps, contents, currentRuns, failedFirst, runs } from "report/data.js";
 import { faint, h, table, toggle } from "report/dom.js";
 import { findingCharts } from "report/finding-chart.js";
+import { incidentOf } from "report/incident.js";
 import { count } from "report/numbers.js";
 import { chosenNumber, go } from "report/view.js";
 
@@ -36,7 +37,7 @@ function ofSeveralRuns() {
     unknown: `No findings, but no clear verdict for ${unknown} of`,
     good: "No findings in",
   }[tone];
-  const rows = currentRuns.map(({ name, description, verdict }) => [
+  const rows = failedFirst(currentRuns).map(({ name, description, verdict }) => [
     name,
     [
       h("span", { class: `mark ${verdict.tone}`, "aria-hidden": "true" }, `${SIGNS[verdict.tone]} `),
@@ -70,6 +71,17 @@ function abandonedAttempts() {
   ];
 }
 
+// Python has rendered it from the package's own page, with any HTML in that escaped.
+function explanationOf(name) {
+  if (!Object.hasOwn(contents.explanations, name)) return null;
+  const page = h("div");
+  page.innerHTML = contents.explanations[name];
+  const summary = h("summary", null, `What ${name} means, and how to mend it`);
+  const command = h("code", null, `lit-layerstats explain ${name}`);
+  page.append(faint("To read this in a terminal: ", command));
+  return h("details", { class: "explanation" }, summary, page);
+}
+
 function findingShown() {
   const { run, finding } = chosenFinding();
   const chips = findings.map((each, i) => {
@@ -82,8 +94,10 @@ function findingShown() {
     (findings.length > 1 || runs.length > 1) && h("div", { class: "row chips" }, chips),
     h("p", null, finding.message),
     h("p", null, h("b", null, "What to do: "), finding.advice),
-    finding.tensor && faint(`In the model: ${finding.tensor}`),
+    finding.tensor && !finding.path && faint(`In the model: ${finding.tensor}`),
+    incidentOf(finding),
     allSteps && findingCharts(run, finding),
+    explanationOf(finding.name),
   );
 }
 
