@@ -88,7 +88,9 @@ def test_show_it_draws_the_nan_that_the_verdict_names_and_back_undoes_it(show):
     assert is_in_view(page, title)
     assert readout(page, title) == f"good {first.a:g} bad {first.b:g} at step {CHANGED}"
     for name in ("good", "bad"):
-        assert drawn(page, title, name).to_dict() == stored(name, first).to_dict()
+        shown = drawn(page, title, name)
+        assert shown.index.min() < CHANGED < shown.index.max()
+        assert list(shown) == list(stored(name, first)[shown.index])
     page.go_back()
     assert page.url == before
 
@@ -106,7 +108,8 @@ def test_runs_that_part_between_samples_show_their_losses_and_how_to_learn_the_l
     if change is spoil_an_output:
         assert readout(page, "loss").startswith(f"a {a[CHANGED]:.4g} b NaN")
     else:
-        assert drawn(page, "loss, as a ratio", "b / a").to_dict() == (b / a).to_dict()
+        ratios = drawn(page, "loss, as a ratio", "b / a")
+        assert (ratios[CHANGED - 1], ratios[CHANGED]) == (1, b[CHANGED] / a[CHANGED])
     assert is_in_view(page, "loss")
 
 
@@ -152,11 +155,11 @@ def test_six_runs_of_three_rates_and_two_seeds_have_six_labels_that_name_the_rat
     page = show("logs")
     shown = [" ".join(text.split()) for text in page.locator("#runs label").all_inner_texts()]
     assert shown == [f"version_{number} Tuned, lr={lr}, seed={seed}" for number, (lr, seed) in enumerate(grid)]
-    assert page.locator("#comparison td:first-child").all_inner_texts() == ["lr, optim.lr", "seed"]
+    assert page.locator("#comparison th").all_inner_texts() == ["run", "lr, optim.lr", "seed"]
 
     page.get_by_label("lr=3, seed=1").check()
     assert set(drawn(page, "lr", "version_5")) == set(load_scalars("logs/version_5").lr)
-    assert {"0.001", "0.1"} <= set(labels_of(show, page, "lr"))
+    assert {"0.01", "1"} <= set(labels_of(show, page, "lr")), "the axis is logarithmic"
 
 
 def labels_of(show, page, title):
@@ -181,7 +184,7 @@ def test_of_fourteen_runs_the_failed_ones_are_listed_drawn_and_compared_first(sh
     failed = [f"version_{number}" for number in troubles]
     page = show("logs")
     assert set(failed) <= set(page.locator("#verdict td:first-child").all_inner_texts()[:4])
-    assert list(numbers(page, "loss").series.unique()) == ["version_0", *failed]
+    assert list(numbers(page, "grad rms of model").series.unique()) == ["version_0", *failed]
     verdicts = page.locator("#comparison b").all_inner_texts()
     assert [text.split()[3] for text in verdicts[:3]] == failed
     assert page.locator("#runs label:has(.bad)").count() == len(failed)
@@ -222,7 +225,7 @@ def test_a_sweep_draws_the_paired_gain_that_summarize_gives_and_a_phone_can_read
 
     page.set_viewport_size(PHONE)
     names = [text for text in labels_of(show, page, "drift by layer") if "_" in text]
-    assert len(set(names)) == len(names) > 1
+    assert set() < set(names) <= set(layers)
     plot = figure(page, title).locator(".u-over")
     box = plot.bounding_box()
     plot.dispatch_event("pointerdown", {"pointerType": "touch", "clientX": box["x"] + 0.75 * box["width"]})

@@ -49,14 +49,22 @@ function noteOnUncompared(compared) {
   return faint(`${compared} of the ${others} other runs are compared with the first. Name the runs to compare others.`);
 }
 
+// The runs or the settings, whichever are more, go down the page.
+function settingsTable() {
+  const { differing } = contents;
+  if (!differing.length) return faint("No stored hyperparameter differs.");
+  if (differing.length >= runs.length) {
+    const rows = differing.map(([names, values]) => [names, ...values]);
+    return table(["set differently", ...runs.map((run) => run.name)], rows);
+  }
+  const rows = runs.map((run, i) => [run.name, ...differing.map(([, values]) => values[i])]);
+  return table(["run", ...differing.map(([names]) => names)], rows);
+}
+
 export function comparisonSection() {
   if (currentRuns.length < 2 && !contents.differing.length) return null;
   const compared = runs.filter((run) => run.comparison);
-  const rows = contents.differing.map(([name, values]) => [name, ...values]);
-  const settings = rows.length
-    ? table(["set differently", ...runs.map((run) => run.name)], rows)
-    : faint("No stored hyperparameter differs.");
-  return [h("h2", null, "What differs"), compared.map(verdictOf), noteOnUncompared(compared.length), settings];
+  return [h("h2", null, "What differs"), compared.map(verdictOf), noteOnUncompared(compared.length), settingsTable()];
 }
 
 export function runsSection() {

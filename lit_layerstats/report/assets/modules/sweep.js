@@ -58,7 +58,7 @@ function gainCharts(metric) {
       allNames: tasksOf(sweep),
       labels: shotsOf(groups),
       estimateOf: (task, shots) => find(groups, task, shots)?.gains[metric],
-      levels: [["no difference", 0]],
+      levels: [["no gain", 0]],
       notes: [`Each cell is paired with the ${baseline} cell that trained on the same examples.`],
     });
   });
