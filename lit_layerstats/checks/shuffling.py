@@ -107,7 +107,7 @@ class UnshuffledData(BuiltInCheck):
         labels = list(dict.fromkeys(label for label, _ in _runs_of(batches)))
         groups = {f"class {label}": {label} for label in sorted(labels[: MOST_ROWS - 1])}
         if (others := self.state.classes - len(groups)) > 0:
-            groups[f"{others:,} more"] = set(labels[MOST_ROWS - 1 :])
+            groups["1 other class" if others == 1 else f"{others:,} other classes"] = set(labels[MOST_ROWS - 1 :])
         counts = {
             name: [_size(run for run in batch.runs if run[0] in group) for batch in batches]
             for name, group in groups.items()

@@ -30,12 +30,31 @@ _DEEPEST = 8
 
 @dataclass(frozen=True)
 class Incident:
-    """What `load_incident` returns."""
+    """The batches of a bad step, for you to look at or to run again. `load_incident` returns it.
+
+    Example:
+        >>> import warnings
+        >>> import torch
+        >>> from lit_layerstats import load_incident, watch
+        >>> model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> inputs = torch.tensor([[1.0, 2.0], [float("nan"), 3.0]])
+        >>> with warnings.catch_warnings(record=True), watch(model, optimizer, dirpath="nan", verbose=False) as watcher:
+        ...     warnings.simplefilter("always")
+        ...     model(inputs).mean().backward()
+        ...     optimizer.step()
+        ...     watcher.step()
+        >>> incident = load_incident(watcher.findings[0].incident)
+        >>> incident.restore_random_state()  # So that dropout draws the same masks.
+        >>> loss = model(incident.batches[0]).mean()
+    """
 
     step: int
+    """The number of the bad step."""
     batches: list[Any]
     """The step's micro-batches, on the CPU. Mappings, dataclasses and other objects have become dicts."""
     rank: int
+    """The rank that had these batches."""
     _random_states: list[dict[str, Any]] = field(repr=False)
 
     def restore_random_state(self, index: int = 0) -> None:
@@ -48,7 +67,9 @@ class Incident:
 
 
 def load_incident(folder: str | os.PathLike[str]) -> Incident:
-    """Open the batches that a bad step has left. It runs no code from the files.
+    """Opens the batches that a bad step has left, so that you can look at the example behind a NaN.
+
+    It runs no code from the files.
 
     Args:
         folder: A finding's `incident`.
@@ -56,6 +77,22 @@ def load_incident(folder: str | os.PathLike[str]) -> Incident:
     Raises:
         FileNotFoundError: The folder holds no incident.
         ValueError: A later release has written it.
+
+    Example:
+        >>> import warnings
+        >>> import torch
+        >>> from lit_layerstats import load_incident, watch
+        >>> model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> inputs = torch.tensor([[1.0, 2.0], [float("nan"), 3.0]])
+        >>> with warnings.catch_warnings(record=True), watch(model, optimizer, dirpath="bad", verbose=False) as watcher:
+        ...     warnings.simplefilter("always")
+        ...     model(inputs).mean().backward()
+        ...     optimizer.step()
+        ...     watcher.step()
+        >>> finding = watcher.findings[0]
+        >>> load_incident(finding.incident).batches[0][list(finding.rows)]
+        tensor([[nan, 3.]])
     """
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a finding's `incident`, which is None if nothing was saved; got {folder!r}")

@@ -23,9 +23,10 @@ def load_history(
     stats: str | Sequence[str] | None = None,
     attempt: int | None = None,
 ) -> "pd.DataFrame":
-    """Load what `LayerStatsMonitor` recorded, also while the run is going or after it crashed.
+    """Loads a run's statistics as a DataFrame, for your own plots and queries.
 
-    Only what is asked for is read, so memory follows the selection.
+    It also works while the run is going, and after a crash. Only what is asked for is read, so memory follows the
+    selection.
 
     Args:
         path: The history's folder or a folder above it; a local path or an fsspec URL. `RUN@N` means `attempt=N`.
@@ -46,6 +47,22 @@ def load_history(
         FileNotFoundError: There is no history in or below `path`.
         ValueError: There are several, which it lists; the history has no such source, statistic or attempt; or a
             later release wrote it in a newer format.
+
+    Example:
+        >>> import torch
+        >>> from lit_layerstats import load_history, watch
+        >>> model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> with watch(model, optimizer, dirpath="first-run", verbose=False) as watcher:
+        ...     for _ in range(3):
+        ...         loss = model(torch.ones(2, 4)).square().mean()
+        ...         optimizer.zero_grad()
+        ...         loss.backward()
+        ...         optimizer.step()
+        ...         watcher.step(loss)
+        >>> history = load_history("first-run", sources=["grad"], stats=["rms"])
+        >>> history[history.scope == "layer_1"].step.tolist()
+        [0, 1, 2]
     """
     from lit_layerstats.history.frames import statistics_frame
     from lit_layerstats.history.reader import Reader, Selection
@@ -66,14 +83,33 @@ def load_history(
 
 
 def load_scalars(path: str | os.PathLike[str], *, attempt: int | None = None) -> "pd.DataFrame":
-    """Load a row for each step of a run, sampled or not. `path` and `attempt` are as for `load_history`.
+    """Loads a run's loss, learning rate and logged numbers as a DataFrame, with a row for each step, sampled or not.
+
+    Args:
+        path: As for `load_history`.
+        attempt: As for `load_history`.
 
     Returns:
         The columns `step`, `epoch`, `batch_idx`, `loss` (the mean over micro-batches and ranks), `lr` (the largest that
-        the step used) and `loss_scale`, then one for each number that was logged, such as `val_loss`. What isn't known
-        for a step is missing. `attrs` has the run's `model`, `hyperparameters`, `versions`, `checks`,
-        `checks_that_ran`, `findings` and `notes`, and what `load_history` says of the attempts. A history of version
-        0.1 has no scalars, and gives no rows.
+        the step used) and `loss_scale`, then one for each number that was logged, such as `val_loss`. In a run in
+        which `skip_on` has dropped steps, `step_skipped` is 1 on those. What isn't known for a step is missing. `attrs`
+        has the run's `model`, `hyperparameters`, `versions`, `checks`, `checks_that_ran`, `findings` and `notes`, and
+        what `load_history` says of the attempts. A history that has no scalars gives no rows.
+
+    Example:
+        >>> import torch
+        >>> from lit_layerstats import load_scalars, watch
+        >>> model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> with watch(model, optimizer, dirpath="second-run", verbose=False) as watcher:
+        ...     for _ in range(3):
+        ...         loss = model(torch.ones(2, 4)).square().mean()
+        ...         optimizer.zero_grad()
+        ...         loss.backward()
+        ...         optimizer.step()
+        ...         watcher.step(loss)
+        >>> load_scalars("second-run").lr.tolist()
+        [0.1, 0.1, 0.1]
     """
     from lit_layerstats.history.frames import scalars_frame
     from lit_layerstats.history.reader import Reader

@@ -148,6 +148,9 @@ class _Tracer:
         modules = flow.modules
         if len(modules) == 2 * _PATH_END:
             modules = (*modules[:_PATH_END], "...", *modules[_PATH_END:])
+        first = flow.birth.site.module if flow.birth.site else None
+        if first and first not in modules:
+            modules = (first, *modules)
         if flow is self._in_gradients:
             return (*modules, "gradient")
         return (*modules, "output" if self._loss is None else "loss")

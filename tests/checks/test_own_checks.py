@@ -195,6 +195,75 @@ def test_a_detections_key_and_limit_make_its_numbers_and_its_chart_in_the_report
     assert '"levels":[["limit",100.0]],"bad":"low"' in page
 
 
+def reading_layers(message):
+    def check(step):
+        return max(step[f"layer_{number}/act/rms"] for number in range(4)) > 0 and message
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("check", "drawn"),
+    [
+        (lambda step: step["layer_1/act/rms"] > 0 and "Hot.", ("layer_1", "act", "rms", None)),
+        (reading_layers("Look at layer_2/act/rms."), ("layer_2", "act", "rms", None)),
+        (reading_layers("layer_0's output is hot."), ("layer_0", "act", "rms", None)),
+        (reading_layers("One of them is hot."), (None, None, None, None)),
+        (lambda step: Detection("Hot.", value=step["head/grad/rms"], limit=0.001), ("head", "grad", "rms", 0.001)),
+    ],
+)
+def test_a_check_that_names_no_key_gets_the_chart_of_the_one_that_it_read_if_that_is_clear(check, drawn):
+    chart = on_built_steps(check)[0].chart
+    assert (chart.scope, chart.source, chart.statistic, chart.limit) == drawn
+
+
+def test_a_number_that_a_check_works_out_is_drawn_beside_its_limit():
+    evidence = on_built_steps(lambda step: Detection("Odd.", value=torch.tensor(7.0), limit=5))[0].chart.evidence
+    assert (evidence.kind, evidence.rows, evidence.levels) == ("bars", (("value", (7,)),), (("limit", 5),))
+
+
+def test_a_detections_own_chart_is_the_findings_and_anything_else_is_refused():
+    chart = Chart(scalars=("val_loss",), limit=2.0)
+    assert on_built_steps(lambda step: Detection("High.", key="loss", chart=chart))[0].chart == chart
+    with pytest.raises(TypeError, match="chart must be a Chart; got str"):
+        Detection("High.", chart="val_loss")
+
+
+class Reading(Collector):
+    def after_step(self, model):
+        return 0.0
+
+
+class OverItsLimit(Check):
+    collectors = (Reading,)
+
+    def examine(self, step):
+        return step.read(Reading) >= 70 and Detection("Over.", value=step.read(Reading), limit=69.5)
+
+
+def test_a_collectors_latest_readings_are_the_chart_through_any_resume():
+    steps = [built.step(number, results={Reading: math.nan if number == 60 else number}) for number in range(72)]
+    (finding,) = built.findings_of(steps, extra_checks=[OverItsLimit], checks=False)
+    evidence = finding.chart.evidence
+    assert evidence.columns == tuple(range(23, 71))
+    assert evidence.rows == (("Reading", (*range(23, 60), None, *range(61, 71))),)
+    assert evidence.levels == (("limit", 69.5),)
+
+
+def test_of_a_collector_with_many_entries_the_least_and_the_greatest_are_drawn():
+    class Many(Reading):
+        size = 1000
+
+    class Always(Check):
+        collectors = (Many,)
+
+        def examine(self, step):
+            return "Many."
+
+    (finding,) = built.findings_of([built.step(0, results={Many: -np.arange(1000.0)})], extra_checks=[Always])
+    assert finding.chart.evidence.columns == tuple(f"entry {index}" for index in (*range(12), *range(988, 1000)))
+
+
 @pytest.mark.parametrize(
     ("check", "name"),
     [

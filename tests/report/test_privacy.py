@@ -1,15 +1,19 @@
-"""What a page says of where its runs lie."""
+"""What a page says of where its runs lie, and of their batches."""
 
 import json
 from pathlib import Path
 
 import fsspec
 import pytest
+import torch
+import torch.nn.functional as F
 from click.testing import CliRunner
 from fsspec.implementations.memory import MemoryFileSystem
+from torch import nn
 
 from lit_layerstats import LayerStatsWarning, make_report
 from lit_layerstats.cli.main import main
+from tests.checks.loops import trained
 from tests.history.samples import write
 from tests.report.reading import contents_of
 
@@ -78,3 +82,19 @@ def test_of_a_cells_error_only_the_class_is_in_the_page():
     (folder / "failure.json").write_text(json.dumps({"error": "OSError: no /home/alice/x.csv with key: hunter2"}))
     notes = contents_of(make_report("outputs").html)["notes"]
     assert notes == ["t/novel/run-0/1-shot/shuffle_seed-0: failed: OSError"]
+
+
+@pytest.mark.filterwarnings("ignore:lit_layerstats")
+def test_no_input_or_target_of_a_batch_is_in_the_picture_of_its_finding():
+    inputs = torch.rand(32, 6)
+    targets = torch.rand(32, 1) + 2
+    targets[:2] = -9999
+    net = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 1))
+    watcher = trained(net, F.mse_loss, [(inputs, targets)] * 2, "bad_targets", history=True, dirpath="run")
+    (finding,) = watcher.findings
+    assert finding.chart.evidence.rows == (("value", (0, 30, 0, 2)),)
+    shown = json.dumps(contents_of(make_report("run").html)["runs"][0]["findings"])
+    stored = Path("run/findings.jsonl").read_text()
+    # The one exception is the bound of the other targets, which the message gives and `reference` holds.
+    values = [*inputs.flatten().tolist(), *targets[2:].flatten().sort().values[:-1].tolist()]
+    assert [value for value in values if str(value)[:7] in shown + stored] == []

@@ -7,8 +7,7 @@ import { short } from "report/numbers.js";
 import { lineStyle } from "report/theme.js";
 import { chosen } from "report/view.js";
 
-// A cell narrower than this many pixels has no room for its count.
-const CELL_WITH_TEXT = 22;
+// About how many pixels wide one is, in a grid.
 const CHARACTER = 7.5;
 
 // `options` are for a chart over the steps.
@@ -99,7 +98,7 @@ function drawGrid(element, readout, { axis, columns, rows }) {
     const text = `${name}, ${axis} ${columns[i]}: ${short(value)}`;
     const point = () => readout.replaceChildren(text);
     const shade = `--shade: ${value ? 30 + (70 * value) / most : 0}%`;
-    const hasText = value > 0 && most > 1 && width >= CELL_WITH_TEXT;
+    const hasText = value > 0 && most > 1 && width >= longest([most]) + 4;
     const attributes = { class: value > most / 2 ? "cell dark" : "cell", style: shade, onpointerenter: point };
     return h("span", { ...attributes, ...(value > 0 && { role: "img", "aria-label": text }) }, hasText && short(value));
   }
