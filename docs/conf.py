@@ -10,13 +10,13 @@ from pathlib import Path
 from sphinx.ext.napoleon import Config, GoogleDocstring
 
 DOCS = Path(__file__).parent
-sys.path.insert(0, str(DOCS.parent))
+sys.path[:0] = [str(DOCS.parent), str(DOCS / "site")]
 
 import lit_layerstats  # noqa: E402
 
 project = "lit_layerstats"
 release = lit_layerstats.__version__
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx_copybutton"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx_copybutton", "section_index"]
 
 # The source folder is the repository's, so that a link to the README or the changelog is the same as on GitHub.
 root_doc = "docs/index"
@@ -39,13 +39,13 @@ toc_object_entries_show_parents = "hide"
 html_theme = "furo"
 html_title = f"{project} {release}"
 html_theme_options = {"top_of_page_buttons": []}
-html_static_path = ["site/manual.css"]
+html_static_path = ["site/static"]
 html_css_files = ["manual.css"]
-html_extra_path = ["site/index.html"]
+templates_path = ["site/templates"]
+html_additional_pages = {"index": "index.html"}
+html_use_index = False
 html_copy_source = False
 html_show_copyright = False
-# An excerpt is fetched from its page, which a browser refuses to do for a file on disk.
-html_show_search_summary = False
 copybutton_exclude = ".linenos, .gp, .go"
 
 # `public` gives a class the module that exports it, where autodoc would find no docstrings of its fields.

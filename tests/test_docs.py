@@ -27,6 +27,7 @@ PUBLIC = [
 ]
 # The languages of blocks that hold no commands.
 NO_SHELL = {"python", "yaml", "text", "diff", "{eval-rst}"}
+NOTEBOOKS_IN_CI = ("follow_a_nan", "metric_and_batch")
 
 
 @pytest.fixture
@@ -89,9 +90,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_shell_block_has_a_test():
-    """tests/test_install.py runs the README's."""
+    """tests/test_install.py runs the README's, and tests/test_tutorial.py the tutorial's."""
     languages = {page: {language for language, _ in blocks(page)} - NO_SHELL for page in PAGES}
-    tested = [ROOT / "README.md", *(DOCS / name for name in PRINTED)]
+    tested = [ROOT / "README.md", DOCS / "tutorial.md", *(DOCS / name for name in PRINTED)]
     assert {page: others for page, others in languages.items() if others} == {page: {"bash"} for page in tested}
 
 
@@ -151,9 +152,7 @@ def test_a_pages_commands_run_as_written(name):
 @pytest.mark.parametrize(
     "path",
     [
-        pytest.param(
-            path, id=path.stem, marks=[pytest.mark.exhaustive] * (path.stem in ("k_shot_sweep", "attention_logits"))
-        )
+        pytest.param(path, id=path.stem, marks=() if path.stem in NOTEBOOKS_IN_CI else pytest.mark.exhaustive)
         for path in sorted(ROOT.glob("notebooks/*.ipynb"))
     ],
 )
