@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 PAGES = {
     "index.md": "# Manual\n\n## Pages\n\n| page |\n|---|\n| [Apples](apples.md) |\n| [Zebras](zebras.md) |\n",
     "apples.md": "# Apples\n\nThey keep for months, and `<b>` has no stripes. See [below](zebras.md#their-stripes).\n",
-    "zebras.md": "# Zebras\n\nThey graze.\n\n## Their stripes\n\nEach stripe is unique. Pass `stop_on` to count them.\n",
+    "zebras.md": "# Zebras\n\nThey graze.\n\n## Their stripes\n\nEach stripe is unique. `stop_on` counts them.\n",
 }
 
 

@@ -21,10 +21,11 @@ def _is_searched_alone(node: nodes.Node) -> bool:
     return isinstance(node, nodes.section) or is_public_name
 
 
-def _own_text(section: nodes.Element) -> str:
-    """Without the heading, and without the sections inside it."""
-    parts = [child.astext() for child in section.children[1:] if not _is_searched_alone(child)]
-    return " ".join(" ".join(parts).split())
+def _text_of(block: nodes.Element) -> str:
+    """On one line, with a dot between the cells of a table."""
+    if isinstance(block, nodes.table):
+        return " · ".join(filter(None, map(_text_of, block.findall(nodes.entry))))
+    return " ".join(block.astext().split())
 
 
 def _sections(app: Sphinx, page: str) -> Iterator[dict[str, object]]:
@@ -32,11 +33,13 @@ def _sections(app: Sphinx, page: str) -> Iterator[dict[str, object]]:
         heading = node[0]
         is_section = isinstance(node, nodes.section)
         anchor = (node if is_section else heading)["ids"][0]
+        blocks = [child for child in node.children[1:] if not _is_searched_alone(child)]
         yield {
             "url": f"{app.builder.get_target_uri(page)}#{anchor}",
             "page": app.env.titles[page].astext(),
             "title": heading.astext() if is_section else heading["fullname"],
-            "text": _own_text(node),
+            "text": " ".join(map(_text_of, blocks)),
+            "rowNames": " ".join(_text_of(row[0]) for block in blocks for row in block.findall(nodes.row)),
             "weight": 0.5 if page in _RANKED_LOWER else 1,
         }
 

@@ -2,8 +2,9 @@
 
 const MOST_RESULTS = 30;
 const EXCERPT_LENGTH = 240;
-// A word counts this many times in a section's heading, and in its page's title.
+// A word counts this many times in a heading, in the first cell of a table's row, and in the title of the page.
 const HEADING_WEIGHT = 6;
+const ROW_NAME_WEIGHT = 4;
 const PAGE_WEIGHT = 2;
 const WORD = /\w+(?:&\w+)?/g;
 
@@ -31,6 +32,7 @@ function countTerms(section) {
   const fields = [
     [section.text, 1],
     [section.title, HEADING_WEIGHT],
+    [section.rowNames, ROW_NAME_WEIGHT],
     [section.page, PAGE_WEIGHT],
   ];
   for (const [text, weight] of fields) {
