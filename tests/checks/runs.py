@@ -79,7 +79,7 @@ class TransformerBlock(nn.Module):
 
     def forward(self, x):
         h = self.norm1(x)
-        future = torch.ones(x.shape[1], x.shape[1]).triu(1).bool()
+        future = x.new_ones(x.shape[1], x.shape[1]).triu(1).bool()
         x = x + self.attention(h, h, h, attn_mask=future, need_weights=False)[0]
         return x + self.mlp(self.norm2(x))
 
