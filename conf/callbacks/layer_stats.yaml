@@ -23,4 +23,7 @@ layer_stats:
   attention_queries: 256
   extra_checks: null
   on_finding: null
+  skip_on: []
+  replay: true
+  save_batches: null
   upload_report: false

@@ -257,6 +257,9 @@ def identity_of(settings: AttrDict, data_fingerprint: str | None, start_fingerpr
         CONTENTS: data_fingerprint,
         "init": start_fingerprint,
     }
+    # A monitor changes training only if it drops steps.
+    callbacks = flattened(settings.get("callbacks") or {}, "callbacks.")
+    nested |= {key: value for key, value in callbacks.items() if key.endswith(".skip_on") and value}
     identity: dict[str, Any] = json.loads(json.dumps(flattened(nested), default=str))
     return identity
 

@@ -1,3 +1,4 @@
+import inspect
 import os
 import shutil
 from pathlib import Path
@@ -205,3 +206,9 @@ def test_a_users_own_hydra_app_can_pull_in_the_callback(tmp_path):
     with initialize_config_dir(str(tmp_path), version_base="1.3"):
         config = compose("mine", ["callbacks.layer_stats.sources=[grad]"])
     assert isinstance(instantiate(config.callbacks.layer_stats), LayerStatsMonitor)
+    assert set(inspect.signature(LayerStatsMonitor).parameters) <= set(config.callbacks.layer_stats)
+
+
+def test_a_cell_that_drops_steps_is_another_experiment(train):
+    train(DIGITS)
+    assert "callbacks.layer_stats.skip_on" in train(DIGITS, "callbacks.layer_stats.skip_on=[loss_spike]", fails=True)
