@@ -13,7 +13,7 @@ from tests.experiment.cells import DIGITS, NOVEL
 from tests.history.test_comparing import CHANGED, run, scale_a_gradient
 from tests.models import Net, adamw, loader, loss_of
 from tests.release import runs as released
-from tests.report.reading import KEEP_LABELS, figure, labels, numbers, readout
+from tests.report.reading import figure, labels, numbers, readout
 
 pytestmark = pytest.mark.filterwarnings("ignore:lit_layerstats. \\[")
 RELEASE = Path(released.__file__).with_name("d6235d3")
@@ -182,12 +182,11 @@ IN_CI |= {"bad_inputs", "unshuffled_data", "repeated_data", "not_learning", "val
 @pytest.mark.parametrize(
     "name", [name if name in IN_CI else pytest.param(name, marks=pytest.mark.exhaustive) for name in ON_ONE_PROCESS]
 )
-def test_each_fault_of_the_demo_is_the_one_finding_and_opens_on_its_evidence(command, show, name):
-    command("demo", "--fault", name)
-    (found,) = map(json.loads, next(Path().rglob("findings.jsonl")).read_text().splitlines())
+def test_each_fault_of_the_demo_is_the_one_finding_and_opens_on_its_evidence(demo, show, name):
+    folder = demo(name)
+    (found,) = map(json.loads, next(folder.rglob("findings.jsonl")).read_text().splitlines())
     assert (found["name"], found["scope"]) == (name, "layer_2" if name in IN_A_LAYER else found["scope"])
-    show(file="layerstats-demo/report.html").add_init_script(KEEP_LABELS)
-    page = show(file="layerstats-demo/report.html")
+    page = show(file=folder / "report.html")
     assert page.inner_text(".headline") == f"✕ {name} in {found['scope']} at step {found['step']}"
     if name in BESIDE_THE_LOSS:
         assert found["message"] in page.inner_text("#verdict")

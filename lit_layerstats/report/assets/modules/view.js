@@ -36,7 +36,7 @@ export function scrollTo(id) {
 // A link that names a part of the model opens on it, and so does one that is pasted over the page's address.
 export function followAddress() {
   const place = () => ["source", "stat", "scope"].flatMap(allChosen).join();
-  if (place()) scrollTo("layers");
+  addEventListener("load", () => place() && scrollTo("layers"));
   addEventListener("hashchange", () => {
     const before = place();
     view = viewOfAddress();
