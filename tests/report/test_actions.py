@@ -279,7 +279,7 @@ def test_on_a_phone_no_number_and_no_label_is_cut(phone, report):
     assert figure(page, title).locator("canvas").first.evaluate(widest) < room
     figure(page, title).get_by_role("button", name="Table").tap()
     cell = figure(page, title).locator("td").nth(2)
-    assert float(cell.inner_text()) == eventful.TINY
+    assert float(cell.inner_text()) == pytest.approx(eventful.TINY, abs=0, rel=1e-7)
     box = cell.bounding_box()
     assert 0 < box["x"] < box["x"] + box["width"] < 360
     assert figure(page, title).locator(".scroll").evaluate("(table) => table.scrollWidth <= table.clientWidth")

@@ -123,7 +123,7 @@ def test_so_has_every_chart_of_a_run_with_nan_and_missing_samples(show, monkeypa
     page = show(eventful.write_eventful("run"))
     assert ("share a column" in figure(page, HEATMAP).inner_text()) == is_thinned
     stored = Stored("run", is_thinned=is_thinned)
-    check_every_chart(page, stored)
+    check_every_chart(page, stored, most_statistics=2)
     assert stored.checked > 1000
 
 

@@ -10,11 +10,14 @@ const homeOf = (element) => element.closest("main > *");
 const successorOf = (control, home) =>
   [...home.querySelectorAll(CONTROLS)].find((other) => keyOf(other) === keyOf(control));
 
-// What was unfolded in the section stays so.
+// What was unfolded in the section stays so, and a long list of choices stays scrolled.
 export function rebuild(section, build) {
   const summaries = () => [...section.querySelectorAll("details > summary")];
   const wasOpen = new Map(summaries().map((summary) => [keyOf(summary), summary.parentElement.open]));
+  const lists = () => [...section.querySelectorAll(".chips:not(#inside)")];
+  const scrolled = lists().map((list) => list.scrollTop);
   section.replaceChildren(...present([build()]));
+  for (const [i, list] of lists().entries()) if (scrolled[i]) list.scrollTop = scrolled[i];
   for (const summary of summaries()) {
     summary.parentElement.open = wasOpen.get(keyOf(summary)) ?? summary.parentElement.open;
   }

@@ -12,7 +12,8 @@ const MOST_SCALARS = 4;
 const WIDE = 30;
 
 const names = distinct(runs.flatMap((run) => run.scalars.map((scalar) => scalar.name)));
-const hasWord = (name, words) => name.split(/[^a-z]+/i).some((word) => words.includes(word.toLowerCase()));
+const wordsOf = (name) => name.toLowerCase().match(/[a-z]+|\d+/g) ?? [];
+const hasWord = (name, words) => wordsOf(name).some((word) => words.includes(word));
 const isRate = (name) => /^(\w+[_/])?(lr|learning_rate)([-_/].*)?$/i.test(name);
 const isValidation = (name) => hasWord(name, ["val", "valid", "validation", "eval", "test", "dev"]);
 const isTiming = (name) => hasWord(name, ["runtime", "time", "second", "sec", "flos"]);
@@ -20,18 +21,20 @@ const hasOneValue = (name) =>
   runs.flatMap((run) => run.scalars).every((scalar) => scalar.name !== name || unpack(scalar.firsts).length < 2);
 
 // Loops log the loss, the learning rate and the epoch under names of their own, beside the monitor's.
-const repeatsLoss = (name) =>
-  name !== "loss" && names.includes("loss") && /^(logged_|train(ing)?\W?_?)?loss(_step|_epoch)?$/i.test(name);
-const isRepeat = (name) =>
-  repeatsLoss(name) ||
-  /^logged_(epoch|step|batch_idx)$/.test(name) ||
-  (name !== "lr" && names.includes("lr") && isRate(name));
+const ADDED_BY_LOOPS = ["logged", "train", "training", "step", "epoch"];
+const bareName = (name) =>
+  wordsOf(name)
+    .filter((word) => !ADDED_BY_LOOPS.includes(word))
+    .join("_");
+const repeatsLoss = (name) => name !== "loss" && bareName(name) === "loss";
+const repeatsRate = (name) => name !== "lr" && names.includes("lr") && isRate(name);
+const isRepeat = (name) => repeatsRate(name) || (name.startsWith("logged_") && bareName(name) === "");
 
 const isValidationLoss = (name) => isValidation(name) && hasWord(name, ["loss"]);
 const losses = [
   ...names.filter((name) => name === "loss"),
-  ...names.filter(isValidationLoss),
   ...names.filter(repeatsLoss),
+  ...names.filter(isValidationLoss),
 ];
 const others = names.filter((name) => !losses.includes(name));
 
