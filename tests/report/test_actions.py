@@ -154,9 +154,7 @@ def test_the_first_look_has_the_loss_with_validation_above_the_first_heatmap_and
     assert is_on_screen(page, figure(page, "loss"))
     assert is_on_screen(page, figure(page, HEATMAP))
     assert set(numbers(page, "loss").series) == {"loss", "eval_loss"}
-    shown = page.locator("#scalars [aria-pressed=true]").all_inner_texts()
-    assert {"lr", "eval_accuracy"} <= set(shown)
-    assert not {"learning_rate", "logged_epoch"} & set(shown)
+    assert page.locator("#scalars [aria-pressed=true]").all_inner_texts() == ["lr", "eval_accuracy"]
     press(page, "eval_loss")
     press(page, "logged_loss")
     assert set(numbers(page, "loss").series) == {"loss", "logged_loss"}
@@ -215,11 +213,7 @@ def test_learning_rates_that_lie_far_apart_get_a_log_scale_and_one_schedule_does
 def test_skips_resumes_and_abandoned_steps_are_marked_on_every_chart_and_read_by_keys(show, report):
     page = show(file=report)
     for title in ("loss", HEATMAP, "grad rms of the model", "lr"):
-        assert figure(page, title).locator(".legend").inner_text().split("\n") == [
-            "skipped",
-            "resumed",
-            "abandoned by a resume",
-        ]
+        assert figure(page, title).locator(".legend").inner_text().split("\n") == ["skipped", "resumed", "abandoned"]
         height = figure(page, title).locator(".u-over").bounding_box()["height"]
         line = pixels(page, title, 1 + 8 / height)
         painted = {round((x + 0.5) / len(line) * (LAST + 1) - 0.5) for x, colour in enumerate(line) if colour[3]}

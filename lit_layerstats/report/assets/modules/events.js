@@ -12,17 +12,14 @@ export const EVENT_HEIGHT = 11;
 // Each kind has a shape of its own as well as a colour. They are painted in this order.
 const KINDS = {
   abandoned: {
-    legend: "abandoned by a resume",
     colour: "faint",
     shape: (left, right) => `M${left - 1} 2h2v4H${right - 1}v-4h2v8H${left - 1}z`,
   },
   skipped: {
-    legend: "skipped",
     colour: "warning",
     shape: (left, right) => `M${left - 1.5} 1H${right + 1.5}v9H${left - 1.5}z`,
   },
   resumed: {
-    legend: "resumed",
     colour: "accent",
     shape: (left) => `M${left} 0l5.5 10h-11z`,
   },
@@ -62,7 +59,7 @@ function icon(kind) {
 
 export function eventLegend(events) {
   const kinds = distinct(events.map((event) => event.kind));
-  const entries = kinds.map((kind) => h("span", null, icon(kind), KINDS[kind].legend));
+  const entries = kinds.map((kind) => h("span", null, icon(kind), kind));
   return h("div", { class: "legend faint" }, entries);
 }
 

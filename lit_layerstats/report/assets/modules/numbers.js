@@ -65,8 +65,13 @@ function roundSteps(low, high, most) {
   return Array.from({ length: Math.max(0, Math.floor(high / step) - first + 1) }, (_, i) => (first + i) * step);
 }
 
-// The places of round values.
+// The places of round values. One alone would not tell the scale, so there are more than `most` where it takes that.
 export function ticks(scale, low, high, most) {
+  const places = roundPlaces(scale, low, high, most);
+  return places.length > 1 ? places : roundPlaces(scale, low, high, 2 * most);
+}
+
+function roundPlaces(scale, low, high, most) {
   if (!scale.isLog) return roundSteps(low, high, most);
   if (high - low < 0.8)
     return roundSteps(10 ** low, 10 ** high, most)

@@ -16,7 +16,7 @@ const wordsOf = (name) => name.toLowerCase().match(/[a-z]+|\d+/g) ?? [];
 const hasWord = (name, words) => wordsOf(name).some((word) => words.includes(word));
 const isRate = (name) => /^(\w+[_/])?(lr|learning_rate)([-_/].*)?$/i.test(name);
 const isValidation = (name) => hasWord(name, ["val", "valid", "validation", "eval", "test", "dev"]);
-const isTiming = (name) => hasWord(name, ["runtime", "time", "second", "sec", "flos"]);
+const isTiming = (name) => hasWord(name, ["runtime", "second", "flos"]);
 const hasOneValue = (name) =>
   runs.flatMap((run) => run.scalars).every((scalar) => scalar.name !== name || unpack(scalar.firsts).length < 2);
 
@@ -40,7 +40,6 @@ const others = names.filter((name) => !losses.includes(name));
 
 function rankOf(name) {
   if (name === "lr") return 0;
-  if (isTiming(name)) return 4;
   if (isValidation(name)) return 1;
   return hasOneValue(name) ? 3 : 2;
 }
@@ -55,7 +54,7 @@ const CHOICES = {
   scalar: {
     all: others,
     atFirst: others
-      .filter((name) => !isRepeat(name))
+      .filter((name) => !isRepeat(name) && !isTiming(name))
       .sort((a, b) => rankOf(a) - rankOf(b))
       .slice(0, MOST_SCALARS),
   },
