@@ -15,7 +15,17 @@ _SHOWN: dict[Any, Any] = {}
 
 
 class LayerStatsWarning(UserWarning):
-    """Something could not be measured or stored, or a check found a fault. Training goes on."""
+    """The category of all of this package's warnings, so that you can filter them.
+
+    Such a warning is a finding, or says that something couldn't be measured or stored. Training goes on.
+
+    Example:
+        This hides the warning of one finding. The finding is still in `monitor.findings` and in the report.
+
+        >>> import warnings
+        >>> from lit_layerstats import LayerStatsWarning
+        >>> warnings.filterwarnings("ignore", message=".*dead_units", category=LayerStatsWarning)
+    """
 
 
 class FeatureOff(RuntimeError):

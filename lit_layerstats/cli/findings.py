@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 
+from lit_layerstats._pages import where_to_read
 from lit_layerstats._wording import counted
 from lit_layerstats.history.format import About, StoredFinding, encode_findings
 from lit_layerstats.history.reader import Reader
@@ -41,6 +42,8 @@ class RunFindings:
     def __str__(self) -> str:
         lines = [f"step {each['step']}: [{each['name']}] {each['message']} {each['advice']}" for each in self.findings]
         lines += [f"Note ({name}): {message}" for name, message in self.about.notes.items()]
+        if pages := where_to_read([*(each["name"] for each in self.findings), *self.about.notes]):
+            lines.append(pages)
         if self.findings:
             closing = [f"{counted(len(self.findings), 'finding')}."]
         elif self.about.checks is None:  # The history doesn't say which checks ran.

@@ -90,6 +90,20 @@ def demo(out: Path, fault: str | None) -> None:
 
 
 @main.command()
+@click.argument("names", metavar="[NAME ...]", nargs=-1)
+def explain(names: tuple[str, ...]) -> None:
+    """Print what a finding means, and how to fix it.
+
+    NAME stands in brackets in the finding's warning, such as dead_units. Without a NAME, all findings are listed.
+    """
+    from lit_layerstats.cli.explain import explanation_of
+
+    with _in_one_line(ValueError):
+        text = explanation_of(names)
+    click.echo(text)
+
+
+@main.command()
 @click.argument("run")
 @click.option("--json", "as_json", is_flag=True, help="Print every field of the findings, and the notes, as JSON.")
 def findings(run: str, as_json: bool) -> None:

@@ -49,7 +49,7 @@ class LedgerSink(Sink):
             is_global_zero=self.run.adapter.is_global_zero,
             history=results.history["path"] if settings.history and results.history else None,
             findings=[f"{finding.name} at step {finding.step}" for finding in results.findings],
-            messages=[] if is_printed else list(map(str, results.findings)),
+            messages=[] if is_printed else [(finding.name, str(finding)) for finding in results.findings],
             checks=list(results.checks_that_ran),
             stopped_by=next((finding.name for finding in new if settings.stops_at(finding)), None),
         )

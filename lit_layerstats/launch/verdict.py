@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
+from lit_layerstats._pages import where_to_read
 from lit_layerstats._wording import counted
 from lit_layerstats.launch.output import print_on_stderr
 
@@ -24,8 +25,8 @@ class RunRecord:
     history: str | None
     findings: list[str]
     """The name and step of each."""
-    messages: list[str]
-    """Their whole texts, unless the monitor has printed them at its end."""
+    messages: list[tuple[str, str]]
+    """The name and the whole text of each, unless the monitor has printed them at its end."""
     checks: list[str]
     """Those that have run."""
     stopped_by: str | None
@@ -107,10 +108,12 @@ def _say(line: str) -> None:
 
 def _say_findings(runs: Sequence[RunRecord]) -> None:
     for run in runs:
-        for message in run.messages:
+        for _, message in run.messages:
             _say(message)
         if run.stopped_by:
             _say(f"Stopped training at the finding {run.stopped_by}, as stop_on asks.")
+    if pages := where_to_read(name for run in runs for name, _ in run.messages):
+        _say(pages)
     # A run that resumes another has its findings too.
     distinct = dict.fromkeys((run.history, finding) for run in runs for finding in run.findings)
     found = [finding for _, finding in distinct]

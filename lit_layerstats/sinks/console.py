@@ -13,6 +13,7 @@ from tabulate import tabulate
 from torch import nn
 
 from lit_layerstats._failures import warn_again
+from lit_layerstats._pages import where_to_read
 from lit_layerstats._wording import counted
 from lit_layerstats.checks import Finding
 from lit_layerstats.engine.early_findings import fault_of
@@ -63,7 +64,7 @@ class Console(Sink):
                 text += " Stopping, as stop_on asks."
             elif fault_of(finding) in self.run.settings.skip_on:
                 text += " Such steps are skipped, as skip_on asks."
-            warn_again(text)
+            warn_again(f"{text} {where_to_read([finding.name])}".rstrip())
 
     def close(self) -> None:
         settings = self.run.settings
@@ -71,16 +72,18 @@ class Console(Sink):
         if not settings.verbose:
             return
         history = f"History: {results.history['path']}" if settings.history and results.history else ""
+        pages = where_to_read([*(finding.name for finding in results.findings), *results.notes])
         if self._label:
             values = _model_line(self._last) if self._last else "no step was sampled"
             verdict = _verdict(results) if settings.thresholds else ""
-            parts = (f"{self.run.adapter.name}, {self._label}: {values}.", verdict, history)
+            parts = (f"{self.run.adapter.name}, {self._label}: {values}.", verdict, pages, history)
             print(" ".join(filter(None, parts)), *_notes(results), sep="\n", flush=True)
             return
         lines = [layer_table(self._last)] if self._last else ["No step was sampled."]
         if settings.thresholds:
             lines += map(_with_step, results.findings)
             lines += _notes(results)
+            lines.append(pages)
             lines.append(closing_line(results, has_history=bool(history)))
         print("", *filter(None, [*lines, history]), sep="\n", flush=True)
 

@@ -9,7 +9,7 @@ from typing import Any
 from lit_layerstats._failures import warn_again
 from lit_layerstats.checks import Finding
 from lit_layerstats.engine.pipeline import Run, Sink
-from lit_layerstats.history.folder import without_credentials
+from lit_layerstats.history.folder import with_credentials_of
 from lit_layerstats.layout.keys import legal_name
 from lit_layerstats.report import make_report
 from lit_layerstats.sinks.loggers import log_to
@@ -121,8 +121,7 @@ class ReportUpload(Sink):
                 f"the report with `lit-layerstats report {path}`"
             )
             return
-        if settings.dirpath:  # The results hold no URL's password.
-            path = path.replace(without_credentials(settings.dirpath), settings.dirpath, 1)
+        path = with_credentials_of(settings.dirpath or "", path)  # The results hold no URL's password.
         name = legal_name(f"{settings.prefix}layerstats-report")
         with TemporaryDirectory() as folder:
             file = Path(folder, f"{name}.html")

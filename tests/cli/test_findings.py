@@ -41,7 +41,10 @@ def findings(*arguments):
 def test_findings_and_notes_are_printed_with_status_1_and_without_torch():
     write_attempt([FINDING])
     done = python("-c", IMPORTS)
-    expected = "step 7: [nonfinite] It divided 0 by 0. Add an epsilon.\nNote (eval_mode): Dropout is off.\n1 finding.\n"
+    expected = (
+        "step 7: [nonfinite] It divided 0 by 0. Add an epsilon.\nNote (eval_mode): Dropout is off.\n"
+        "See `lit-layerstats explain nonfinite eval_mode`.\n1 finding.\n"
+    )
     assert (done.returncode, done.stdout) == (1, f"{expected}imported:\n")
 
 
@@ -63,7 +66,9 @@ def test_an_attempt_keeps_the_finding_that_a_resume_has_left_behind():
 def test_a_run_without_findings_has_status_0():
     write_attempt([FINDING])
     Path("run/findings-0000.jsonl").write_text("")
-    assert findings("run") == (0, "Note (eval_mode): Dropout is off.\nNo findings from 1 check.\n")
+    status, printed = findings("run")
+    assert (status, printed.splitlines()[-1]) == (0, "No findings from 1 check.")
+    assert printed.startswith("Note (eval_mode): Dropout is off.\n")
 
 
 def test_what_cannot_be_read_has_status_2():

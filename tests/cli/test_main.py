@@ -15,5 +15,5 @@ print("imported:", *sorted({"fsspec", "numpy", "pandas", "torch"} & set(sys.modu
 def test_help_lists_every_command_and_waits_for_no_heavy_library():
     printed = subprocess.run([sys.executable, "-c", HELP], capture_output=True, text=True, check=True).stdout
     *commands, imported = printed.partition("Commands:\n")[2].splitlines()
-    assert {"compare", "demo", "inspect", "report", "summarize"} <= {line.split()[0] for line in commands}
+    assert {"compare", "demo", "explain", "inspect", "report", "summarize"} <= {line.split()[0] for line in commands}
     assert imported == "imported:"
