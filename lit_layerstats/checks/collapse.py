@@ -177,7 +177,9 @@ class RouterCollapse(BuiltInCheck):
             message += f" {len(collapsed) - 1} more MoE layers do the same."
         # The limit is on the busiest experts together, and the history has only the very busiest.
         is_one = len(busiest) == 1
-        chart = Chart(source="routing", statistic="load_max", limit=self.threshold if is_one else None, bad="high")
+        limit = self.threshold if is_one else None
+        since = self.state.layers[load.path].since
+        chart = Chart(source="routing", statistic="load_max", limit=limit, bad="high", since=since)
         if not is_one:
             fractions = {f"the {len(busiest)} busiest": fraction, "all the others": 1 - fraction}
             evidence = bars("the experts' fraction of the tokens", fractions, levels=(("limit", self.threshold),))

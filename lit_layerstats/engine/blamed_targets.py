@@ -1,6 +1,7 @@
 """Tells when a bad step is the targets' fault, and turns its finding into `bad_targets`."""
 
 import re
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from lit_layerstats.capture.autograd import SAVED_VALUES, is_plain, operation, saved_integer, saved_tensor
 from lit_layerstats.capture.operations import Line
+from lit_layerstats.checks.evidence import Evidence, bars
 from lit_layerstats.checks.finding import Chart, Finding
 from lit_layerstats.checks.loss_sum import RESHAPES, SELECTIONS
 from lit_layerstats.sandbox.explanations import NO_TARGETS_ADVICE, OF_NEGATIVE_TARGET, OF_NO_TARGETS
@@ -69,14 +71,25 @@ def targets_of(loss: Tensor) -> LossTargets | None:
 def blaming_targets(finding: Finding, targets: LossTargets | None) -> Finding:
     """The finding of a NaN as `bad_targets`, if no target counted or one was out of range; else unchanged."""
     if finding.source == "act" and (OF_NO_TARGETS in finding.message or OF_NEGATIVE_TARGET in finding.message):
-        return replace(finding, name="bad_targets")
+        chart = _chart_of_ignored(targets if OF_NO_TARGETS in finding.message else None)
+        return replace(finding, name="bad_targets", chart=chart)
     is_unexplained = finding.op is None and finding.tensor is None
     may_be_average = is_unexplained or any(words in finding.message for words in _OF_NOTHING)
     if finding.source != "act" or not may_be_average or targets is None or not targets.are_all_ignored():
         return finding
     opening = f"The loss went non-finite at step {finding.step}." if is_unexplained else finding.message
     message = f"{opening} No target of that batch counts: all of them are the ignore_index {targets.ignore_index}."
-    return replace(finding, name="bad_targets", message=message, advice=NO_TARGETS_ADVICE)
+    return replace(
+        finding, name="bad_targets", message=message, advice=NO_TARGETS_ADVICE, chart=_chart_of_ignored(targets)
+    )
+
+
+def _chart_of_ignored(targets: LossTargets | None) -> Chart:
+    """For targets that are known to be ignored, all of them. So their shape is enough, and the device isn't asked."""
+    if targets is None or targets.ignore_index is None:
+        return Chart()
+    counts = {"that count": 0, f"that are the ignore_index {targets.ignore_index}": targets.values.numel()}
+    return Chart(evidence=bars("the batch's targets", counts))
 
 
 def refused_targets(error: BaseException | None, step: int) -> Finding | None:
@@ -99,8 +112,33 @@ def refused_targets(error: BaseException | None, step: int) -> Finding | None:
         message=f"At step {step}, {subject} was given a target that is out of range: {refusal.group()}.",
         advice=advice,
         line=None if line is None else str(line),
-        chart=Chart(is_structural=True),
+        code=None if line is None else line.text(),
+        chart=Chart(evidence=_refused_counts(error)),
     )
+
+
+def _refused_counts(error: BaseException) -> Evidence | None:
+    """From the arguments of the function of torch.nn.functional that has raised, if that is the innermost frame."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not frames or frames[-1].f_globals.get("__name__") != "torch.nn.functional":
+        return None
+    arguments = frames[-1].f_locals
+    scores = arguments.get("input")
+    targets = arguments.get("target")
+    if not (isinstance(scores, Tensor) and isinstance(targets, Tensor) and is_plain(targets) and targets.is_cpu):
+        return None
+    greatest = 1
+    if "ignore_index" in arguments:
+        greatest = scores.shape[min(1, scores.dim() - 1)] - 1
+        targets = targets[targets != arguments["ignore_index"]]
+    counts = {
+        "under 0": targets < 0,
+        f"from 0 to {greatest}, as the loss needs": (targets >= 0) & (targets <= greatest),
+        f"over {greatest}": targets > greatest,
+    }
+    if targets.is_floating_point():
+        counts["NaN"] = targets.isnan()
+    return bars("the batch's targets", {name: int(flags.sum()) for name, flags in counts.items()})
 
 
 def _innermost_line(error: BaseException) -> Line | None:

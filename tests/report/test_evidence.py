@@ -117,6 +117,29 @@ def test_the_loss_of_a_double_softmax_lies_between_a_guess_and_the_least_that_it
     assert numbers(page, "the greatest probability").value.tolist() == pytest.approx([math.exp(-best), 1])
 
 
+@pytest.mark.slow
+def test_a_batch_whose_targets_are_all_ignored_shows_their_count_beside_the_line(show):
+    batches = [(torch.randn(8, 6), torch.full((8,), -100 if step == 12 else step % 4)) for step in range(14)]
+    trained(classifier(), F.cross_entropy, batches, "bad_targets", "nonfinite", **STORED)
+    page = show("run")
+    assert page.inner_text(".headline").startswith("✕ bad_targets")
+    assert numbers(page, "the batch's targets").value.tolist() == [0, 8]
+    assert page.locator(".path li").all_inner_texts() == ["nll_loss", "loss"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "targets", "counts"),
+    [
+        (F.cross_entropy, [0, 3, 4, 7, -1, -100], (1, 2, 2)),
+        (lambda x, y: F.binary_cross_entropy(x[:, 0].sigmoid(), y), [0.0, 1.0, 255.0, 255.0, 255.0, 0.5], (0, 3, 3, 0)),
+    ],
+)
+def test_targets_that_a_loss_refuses_are_counted_under_in_and_over_its_range(loss, targets, counts):
+    with pytest.raises((IndexError, RuntimeError)), watching(net := classifier(), "bad_targets") as (watcher, _):
+        loss(net(torch.randn(6, 6)), torch.tensor(targets))
+    assert watcher.findings[0].chart.evidence.rows == (("value", counts),)
+
+
 class LargestInput(Collector):
     reduce = "max"
 

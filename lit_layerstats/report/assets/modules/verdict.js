@@ -93,7 +93,7 @@ function findingShown() {
     { class: "finding" },
     (findings.length > 1 || runs.length > 1) && h("div", { class: "row chips" }, chips),
     h("p", null, finding.message),
-    h("p", null, h("b", null, "What to do: "), finding.advice),
+    finding.advice && h("p", null, h("b", null, "What to do: "), finding.advice),
     finding.tensor && !finding.path && faint(`In the model: ${finding.tensor}`),
     incidentOf(finding),
     allSteps && findingCharts(run, finding),
