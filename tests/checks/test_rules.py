@@ -13,6 +13,7 @@ from lit_layerstats.checks.gradients import Uncleared
 from lit_layerstats.checks.loss import Graph, LossGraph
 from lit_layerstats.checks.nonfinite import BadLoss, BadRow, BadRows, LossFlags
 from lit_layerstats.checks.parameters import ForeignLeaves, Unregistered
+from lit_layerstats.checks.recomputation import Recomputations, Recomputed
 from lit_layerstats.checks.replicas import Fingerprints, Replicas
 from lit_layerstats.checks.table import CHECKS
 from lit_layerstats.layout import Scope
@@ -174,6 +175,19 @@ def test_a_spike_that_starts_under_the_limit_draws_the_rises_that_are_over_it():
     ((_, rises),) = evidence.rows
     assert evidence.columns == ("embedding", "layer_0", "layer_1", "layer_2", "layer_3", "head")
     assert (rises, evidence.levels) == (pytest.approx((1, 30, 15, 8, 1, 1)), (("limit", 10),))
+
+
+def test_a_double_sigmoid_draws_the_probabilities_that_are_left():
+    (finding,) = findings_of(steady(1, results=graph(squashed_twice=("sigmoid", "binary_cross_entropy_with_logits"))))
+    assert dict(finding.chart.evidence.rows)["the model can give"] == pytest.approx((0.5, 0.7311), abs=1e-4)
+
+
+def test_a_second_run_that_only_draws_anew_is_drawn_by_what_differs():
+    no = np.zeros(2, bool)
+    recomputed = Recomputed(["layers.1", "layers.0"], np.zeros(2), np.array([True, False]), no, no, np.array([2, 1]))
+    (finding,) = findings_of(steady(2, results={Recomputations: recomputed}))
+    assert finding.chart.evidence.columns == ("values", "random numbers", "precision")
+    assert finding.chart.evidence.rows == (("layers.0", (0, 0, 0)), ("layers.1", (0, 1, 0)))
 
 
 def test_a_finding_that_waited_for_three_samples_says_when_its_first_sign_came():

@@ -118,13 +118,13 @@ def test_the_loss_of_a_double_softmax_lies_between_a_guess_and_the_least_that_it
 
 
 @pytest.mark.slow
-def test_a_batch_whose_targets_are_all_ignored_shows_their_count_beside_the_line(show):
+def test_a_batch_whose_targets_are_all_ignored_shows_their_count_and_no_chart_of_the_weights(show):
     batches = [(torch.randn(8, 6), torch.full((8,), -100 if step == 12 else step % 4)) for step in range(14)]
     trained(classifier(), F.cross_entropy, batches, "bad_targets", "nonfinite", **STORED)
     page = show("run")
     assert page.inner_text(".headline").startswith("✕ bad_targets")
     assert numbers(page, "the batch's targets").value.tolist() == [0, 8]
-    assert page.locator(".path li").all_inner_texts() == ["nll_loss", "loss"]
+    assert figure(page, "Evidence: weight").count() == 0
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,8 @@ def test_a_batch_whose_targets_are_all_ignored_shows_their_count_beside_the_line
     ],
 )
 def test_targets_that_a_loss_refuses_are_counted_under_in_and_over_its_range(loss, targets, counts):
-    with pytest.raises((IndexError, RuntimeError)), watching(net := classifier(), "bad_targets") as (watcher, _):
+    net = classifier()
+    with pytest.raises((IndexError, RuntimeError)), watching(net, "bad_targets", "nonfinite") as (watcher, _):
         loss(net(torch.randn(6, 6)), torch.tensor(targets))
     assert watcher.findings[0].chart.evidence.rows == (("value", counts),)
 
