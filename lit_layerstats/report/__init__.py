@@ -20,11 +20,19 @@ class Report:
     Attributes:
         html: The whole page.
 
-    Example::
-
-        report = make_report("lightning_logs")
-        report.save("report.html")
-        report  # As the last value of a notebook's cell, it shows inline.
+    Example:
+        >>> import torch
+        >>> from lit_layerstats import make_report, watch
+        >>> model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> with watch(model, optimizer, dirpath="my-run", verbose=False) as watcher:
+        ...     loss = model(torch.ones(2, 4)).square().mean()
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     watcher.step(loss)
+        >>> report = make_report("my-run")
+        >>> report  # As the last value of a notebook's cell, it shows the page.
+        <Report of my-run: save(path) writes it>
     """
 
     def __init__(self, contents: Mapping[str, Any]) -> None:
@@ -69,9 +77,17 @@ def make_report(*runs: str | os.PathLike[str], steps: tuple[int | None, int | No
         FileNotFoundError: There is no history in or below one of the paths.
         ValueError: No run has anything in `steps`.
 
-    Example::
-
-        make_report("runs/before", "runs/after", steps=(1000, 1200)).save("report.html")
+    Example:
+        >>> import torch
+        >>> from lit_layerstats import make_report, watch
+        >>> model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> with watch(model, optimizer, dirpath="short-run", verbose=False) as watcher:
+        ...     loss = model(torch.ones(2, 4)).square().mean()
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     watcher.step(loss)
+        >>> make_report("short-run").save("report.html")
     """
     from lit_layerstats.history.loading import check_steps
     from lit_layerstats.report.contents import contents_of

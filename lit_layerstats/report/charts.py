@@ -93,6 +93,7 @@ class ChartedRun:
             "samples": samples,
             "scopes": self._scopes(),
             "note": grids.note,
+            "hasAllTensors": grids.has_all_tensors,
             "grids": list(grids.encode()),
             "scalars": self._encode_scalars(self._scalars, self._landmarks),
             "histograms": _encode_histograms(self._reader, budget.span, int(_FOR_HISTOGRAMS * budget.room)),

@@ -127,7 +127,8 @@ class Grids:
         cells_per_column = self._cells_per_column(of_tensors=False) + self._cells_per_column(of_tensors=True)
         self._is_narrow = 8 * most * cells_per_column > room
         scope_columns, tensor_columns = self._divide_room(room // _CELL_BYTES, most)
-        if not tensor_columns:
+        self.has_all_tensors = tensor_columns > 0
+        if not self.has_all_tensors:
             self._leave_out_tensors()
             tensor_columns = scope_columns
 

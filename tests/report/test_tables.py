@@ -12,7 +12,10 @@ import pytest
 
 from lit_layerstats import load_history, load_scalars
 from lit_layerstats.experiment.faults import FAULTS
+from lit_layerstats.history.writer import HistoryWriter
 from lit_layerstats.report import contents
+from lit_layerstats.stats.snapshot import Snapshot
+from tests.history.samples import stats
 from tests.report import eventful
 from tests.report.reading import every_table, figure, labels, numbers, pixels, place_of, readout
 
@@ -168,3 +171,19 @@ def test_on_a_log_scale_negative_values_are_not_zeros(show):
     assert "0" not in labels(page, "weight mean of layer_1")[-3:]
     assert "layer_1 -0.25" in readout(page, "weight mean of layer_1")
     assert {"0", "< 0"} <= set(labels(page, "weight mean at step"))
+
+
+def test_a_tensor_that_the_page_has_no_room_for_is_not_said_to_lack_a_gradient(show, monkeypatch):
+    monkeypatch.setattr(contents, "_ROOM", 1000)
+    # The page keeps the weights of the one tensor in which the runs part.
+    for name, rms in (("a", 1.0), ("b", 2.0)):
+        writer = HistoryWriter(name)
+        for step in range(20):
+            weights = stats(rms=[1, 1, 1, 1, rms])
+            writer.append(Snapshot(step, {"weight": weights, "grad": stats(rms=1.0)}))
+        writer.flush()
+    page = show("a", "b", fragment="source=weight&scope=layer_1/mlp/fc")
+    assert "single tensors are left out" in page.inner_text("#verdict")
+    assert figure(page, "weight rms of layer_1/mlp/fc").is_visible()
+    page.select_option("#source", "grad")
+    assert "no gradient" not in page.inner_text("#layers")

@@ -73,6 +73,8 @@ export function withAbsences(run, source, statistic, scope, absent) {
 }
 
 function neverMeasured(run, source, scope) {
+  // A tensor that the page had no room for may well have been measured.
+  if (!run.hasAllTensors && scope.includes("/")) return null;
   const grid = run.grids.find((each) => each.source === source);
   return grid && gridOf(run, "weight", scope) ? { name: scope, ...rowOf(grid, null, 0) } : null;
 }
