@@ -15,7 +15,7 @@ _SHOWN: dict[Any, Any] = {}
 
 
 class LayerStatsWarning(UserWarning):
-    """The category of all of this package's warnings, so that you can filter them.
+    r"""The category of all of this package's warnings, so that you can filter them.
 
     Such a warning is a finding, or says that something couldn't be measured or stored. Training goes on.
 
@@ -24,7 +24,7 @@ class LayerStatsWarning(UserWarning):
 
         >>> import warnings
         >>> from lit_layerstats import LayerStatsWarning
-        >>> warnings.filterwarnings("ignore", message=".*dead_units", category=LayerStatsWarning)
+        >>> warnings.filterwarnings("ignore", message=r".*\[dead_units\]", category=LayerStatsWarning)
     """
 
 

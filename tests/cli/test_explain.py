@@ -72,11 +72,8 @@ def test_the_overview_links_each_page_once_with_its_summary():
 
 def test_explain_imports_no_torch():
     done = python("-c", IMPORTS)
-    assert (done.returncode, done.stdout.splitlines()[0], done.stdout.splitlines()[-1]) == (
-        0,
-        "dead_units",
-        "imported:",
-    )
+    title, *_, imported = done.stdout.splitlines()
+    assert (done.returncode, title, imported) == (0, "dead_units", "imported:")
 
 
 def test_a_terminal_gets_all_words_of_each_page_in_80_columns_and_without_markup(command, monkeypatch):

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import accelerate
+import fsspec
 import lightning as L
 import pytest
 import transformers
@@ -23,6 +24,7 @@ from torch.utils.tensorboard import SummaryWriter
 from lit_layerstats import BatchMonitor, LayerStatsMonitor, LayerStatsWarning
 from lit_layerstats.integrations.transformers import LayerStatsCallback
 from lit_layerstats.sinks import charts, comet
+from tests.history.test_credentials import URLS, Vault
 from tests.integrations.runs import Scored, hf_trainer
 from tests.manual import ROOT, blocks
 from tests.models import Recorder, Task, loader, trainer, with_warnings
@@ -173,6 +175,16 @@ def test_mlflow_gets_a_file_only_once_its_thread_has_written_the_values(monkeypa
     train(history=True, upload_report=True)
     names = [name for name, _, _ in mlflow.mock_calls]
     assert names[-2:] == ["flush_async_logging", "MlflowClient().log_artifact"]
+
+
+@pytest.mark.parametrize("url", URLS[:2])
+def test_the_report_of_a_history_that_needs_a_login_is_uploaded(url, monkeypatch):
+    fsspec.register_implementation("vault", Vault, clobber=True)
+    monkeypatch.setattr(Vault, "store", {})
+    monkeypatch.setattr(Vault, "pseudo_dirs", [""])
+    run = fake_run()
+    train(log=run, history=True, dirpath=url.format("run"), upload_report=True, detail="global")
+    assert run.log_artifact.call_count == 1
 
 
 def test_a_run_that_raises_has_its_report_uploaded():
