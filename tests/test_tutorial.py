@@ -46,6 +46,12 @@ def test_the_tutorial_installs_as_the_readme_does():
     assert installs[0] == installs[1]
 
 
+def test_the_readmes_finding_quotes_the_line_that_it_names():
+    code, number = re.search(r"`(.*)` \(faults\.py:(\d+)", README.read_text()).groups()
+    lines = (ROOT / "lit_layerstats/experiment/faults.py").read_text().splitlines()
+    assert [index for index, line in enumerate(lines, 1) if code in line] == [int(number)]
+
+
 @pytest.mark.slow
 def test_the_readmes_sweep_gives_three_seeds_for_each_k_and_the_drift(train, command):
     """Its cells train for fewer steps here."""

@@ -16,8 +16,6 @@ from playwright.sync_api import Browser, sync_playwright
 from tests.report.conftest import QUIET
 from tests.tutorial import follow_tutorial, run_in
 
-# The window is as wide as a column of the manual, so that the report's text keeps its size there.
-WIDTH = 900
 # The window holds the whole report, so every chart is drawn without scrolling.
 HEIGHT = 3000
 PIXELS_PER_POINT = 1.5
@@ -30,32 +28,35 @@ class Picture:
     report: str
     last_element: str
     """The picture shows the report from its top to the end of the first element with this selector."""
+    width: int = 900
+    """The window's. The default is about that of the manual's text, so that the report's text keeps its size there."""
 
 
 PICTURES = [
-    Picture(name="report.png", report="layerstats-demo/report.html", last_element="#layers figure"),
-    Picture(name="tutorial-unshuffled.png", report="runs/first/report.html", last_element="#scalars"),
-    Picture(name="tutorial-nonfinite.png", report="runs/second/report.html", last_element="#verdict"),
-    Picture(name="tutorial-healthy.png", report="runs/third/report.html", last_element="#layers figure"),
+    # A wider window makes this one short enough for a screen of the README.
+    Picture(name="report.png", report="layerstats-demo/report.html", last_element="#layer-charts figure", width=1200),
+    Picture(name="tutorial-unshuffled.png", report="runs/first/report.html", last_element="#verdict"),
+    Picture(name="tutorial-nonfinite.png", report="runs/second/report.html", last_element="#verdict .incident"),
+    Picture(name="tutorial-healthy.png", report="runs/third/report.html", last_element="#layer-charts figure"),
 ]
 
 
-def take_screenshot(browser: Browser, report: Path, last_element: str) -> Image.Image:
-    window = {"width": WIDTH, "height": HEIGHT}
+def take_screenshot(browser: Browser, folder: Path, picture: Picture) -> Image.Image:
+    window = {"width": picture.width, "height": HEIGHT}
     with browser.new_context(
         viewport=window, device_scale_factor=PIXELS_PER_POINT, color_scheme="light", offline=True
     ) as context:
         page = context.new_page()
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
-        page.goto(report.as_uri())
+        page.goto((folder / picture.report).as_uri())
         page.locator("#layers canvas").first.wait_for()
         # Charts take their final size in the frame after their first.
         page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
-        box = page.locator(last_element).first.bounding_box()
+        box = page.locator(picture.last_element).first.bounding_box()
         if errors or box is None:
-            sys.exit(f"{report} doesn't show {last_element}. Its errors: {errors}")
-        clip = {"x": 0, "y": 0, "width": WIDTH, "height": box["y"] + box["height"] + MARGIN}
+            sys.exit(f"{picture.report} doesn't show {picture.last_element}. Its errors: {errors}")
+        clip = {"x": 0, "y": 0, "width": picture.width, "height": box["y"] + box["height"] + MARGIN}
         return Image.open(io.BytesIO(page.screenshot(clip=clip)))
 
 
@@ -63,9 +64,9 @@ def save_pictures(folder: Path, chromium: str) -> None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         for picture in PICTURES:
-            screenshot = take_screenshot(browser, folder / picture.report, picture.last_element)
+            screenshot = take_screenshot(browser, folder, picture)
             path = Path(__file__).with_name(picture.name)
-            # A palette makes the file a third of the size.
+            # A palette keeps the file small.
             screenshot.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE, kmeans=1).save(path, optimize=True)
             print(f"{path}: {path.stat().st_size // 1000} kB")
 
