@@ -1,6 +1,7 @@
 """What the loop's loggers get: a logged step's values and its histograms."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +12,7 @@ from lit_layerstats.checks import Finding
 from lit_layerstats.engine.pipeline import Run, Sink
 from lit_layerstats.layout import Detail, format_key
 from lit_layerstats.sinks import comet, tensorboard
-from lit_layerstats.sinks.services import is_a, is_wandb_run
+from lit_layerstats.sinks.services import is_a, is_wandb_run, services_of, sets_wandb_step, wandb_runs_of
 from lit_layerstats.sinks.tensorboard import Histogram
 from lit_layerstats.stats.snapshot import Snapshot
 from lit_layerstats.summary.buckets import BucketCounts, bucket_edges
@@ -61,12 +62,11 @@ class Loggers(Sink):
         if not values:
             return
         if settings.histograms and self.run.adapter.is_global_zero:
-            found = histograms_of(snapshot, settings.detail, settings.prefix)
-            writer = logger.experiment if is_a(logger, "TensorBoardLogger") else logger
-            if hasattr(writer, "add_histogram_raw"):
-                tensorboard.add_histograms(writer, found, step)
-            elif is_a(logger, "WandbLogger") or is_wandb_run(logger):
-                values = values | for_wandb(found)
+            histograms = partial(histograms_of, snapshot, settings.detail, settings.prefix)
+            if is_a(logger, "WandbLogger") or is_wandb_run(logger):
+                values = values | for_wandb(histograms())
+            else:
+                _to_services(logger, histograms, step)
         if is_wandb_run(logger):
             self._to_wandb(logger, values, step)
         else:
@@ -83,6 +83,15 @@ class Loggers(Sink):
         for logger in self.run.adapter.loggers():
             if hasattr(logger, "add_scalar"):
                 logger.flush()
+
+
+def _to_services(logger: Any, histograms: Callable[[], Iterable[Histogram]], step: int) -> None:
+    """Past a logger that may take only numbers. In W&B the histograms open the row that the step's values then join."""
+    for service in services_of(logger):
+        if hasattr(service, "add_histogram_raw"):
+            tensorboard.add_histograms(service, histograms(), step)
+    for run in wandb_runs_of([logger]):
+        run.log(for_wandb(histograms()), step=step if sets_wandb_step(logger) else None, commit=False)
 
 
 def histograms_of(snapshot: Snapshot, detail: Detail, prefix: str) -> Iterator[Histogram]:

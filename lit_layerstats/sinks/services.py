@@ -68,6 +68,12 @@ def services_of(logger: Any) -> list[Any]:
     return [owner if is_wandb_run(owner) or is_comet(owner) else logger]
 
 
+def sets_wandb_step(logger: Any) -> bool:
+    """Whether it passes its step on as W&B's own, as `accelerator.log` does. Other loggers store it under a key."""
+    owner = getattr(logger, "__self__", None)
+    return is_a(owner, "Accelerator") or is_wandb_run(owner)
+
+
 def active_wandb_runs() -> list[Any]:
     """That of `wandb.init`, if the script has called it."""
     return wandb_runs_of([getattr(sys.modules.get("wandb"), "run", None)])

@@ -78,6 +78,16 @@ def test_tensorboard_has_charts_with_every_layer(loop):
     assert layouts() == {title: [f"{start}layer_{n}/{key}" for n in range(3)] for title, key in keys.items()}
 
 
+@pytest.mark.parametrize("loop", ["transformers", "fabric", "accelerate"])
+def test_tensorboard_gets_histograms_through_a_loops_own_logging_at_the_steps_of_the_values(loop):
+    fit(loop, "tensorboard", histograms=True, history=False)
+    (folder,) = {file.parent for file in Path().rglob("*tfevents*")}
+    events = EventAccumulator(str(folder), {"histograms": 0}).Reload()
+    steps = [event.step for event in events.Scalars(("run-" if loop == "fabric" else "") + "layer_0/grad/rms")]
+    assert [event.step for event in events.Histograms("layer_0/grad/histogram")] == steps
+    assert len(steps) == 2
+
+
 def test_a_fast_dev_run_whose_logger_has_every_method_gets_no_charts_and_no_warning():
     monitor = LayerStatsMonitor(**OPTIONS, upload_report=True)
     trainer(monitor, fast_dev_run=True).fit(Task(), loader())
@@ -118,6 +128,16 @@ def test_wandb_gets_an_alert_the_charts_and_the_report(loop, offline_wandb):
         [row.get(axis, row["_step"]), f"layer_{n}", row[f"layer_{n}/grad/rms"]] for n in range(3) for row in rows
     ]
     assert max(tables, key=len) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", ["transformers", "fabric", "accelerate"])
+def test_wandb_gets_histograms_through_a_loops_own_logging_in_the_rows_of_the_values(loop, offline_wandb):
+    fit(loop, "wandb", histograms=True, history=False)
+    wandb.finish()
+    keys = ("layer_0/grad/rms", "layer_0/grad/histogram.values")
+    rows = [[key in row for key in keys] for row in wandb_history(".")]
+    assert list(filter(any, rows)) == [[True, True]] * 2
 
 
 def fake_run():
