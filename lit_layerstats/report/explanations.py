@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-from lit_layerstats._pages import read_page
+from lit_layerstats._pages import is_built_in, read_page
 
 # A page's sections stand this many levels deeper in the report.
 _DEEPER = 2
 
 
 def explanations_of(names: Iterable[str]) -> dict[str, str]:
-    """By name. A user's own check has no page."""
-    pages = {name: read_page(name) for name in sorted(set(names))}
+    """By name. A user's own check has no page, even if one has its name."""
+    pages = {name: read_page(name) for name in sorted(set(names)) if is_built_in(name)}
     return {name: render(page) for name, page in pages.items() if page is not None}
 
 

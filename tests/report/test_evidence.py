@@ -3,7 +3,6 @@
 import importlib.util
 import math
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ from lit_layerstats.checks.evidence import Readings, bars, grid, grouped_bars, l
 from lit_layerstats.report.explanations import render
 from tests.checks.loops import trained, watching
 from tests.history.samples import finding, write
-from tests.report.reading import KEEP_LABELS, contents_of, figure, labels, numbers
+from tests.report.reading import contents_of, figure, labels, numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:lit_layerstats")
 STORED = {"history": True, "dirpath": "run"}
@@ -109,8 +108,7 @@ def test_the_loss_of_a_double_softmax_lies_between_a_guess_and_the_least_that_it
     net = nn.Sequential(*classifier(10), nn.Softmax(-1))
     batches = [(torch.randn(8, 6), torch.randint(10, (8,))) for _ in range(4)]
     trained(net, F.cross_entropy, batches, "double_softmax", **STORED)
-    show("run").add_init_script(KEEP_LABELS)
-    page = show()
+    page = show("run")
     best = F.cross_entropy(torch.eye(10), torch.arange(10)).item()
     levels = {f"a guess among 10 classes {math.log(10):.4g}", f"the least that it can reach {best:.4g}"}
     assert levels <= set(labels(page, "Evidence: loss"))
@@ -169,8 +167,7 @@ def test_a_users_check_draws_what_its_collector_read_also_before_a_resume(show):
                 optimizer.step()
                 watcher.step()
             state = watcher.state_dict()
-    show("run").add_init_script(KEEP_LABELS)
-    page = show()
+    page = show("run")
     assert numbers(page, "Evidence: LargestInput").value.tolist() == sizes
     assert "limit 50" in labels(page, "Evidence: LargestInput")
     assert "resume" in figure(page, "Evidence: LargestInput").inner_text()
@@ -226,8 +223,7 @@ def test_a_picture_is_bounded_whatever_it_is_given():
 @pytest.mark.slow
 @pytest.mark.parametrize(("limit", "is_drawn"), [(0.5, True), (2.0, False)])
 def test_a_limit_that_no_charted_sample_crosses_is_not_drawn(show, limit, is_drawn):
-    show(with_a_chart(Chart(source="weight", statistic="rms", limit=limit, bad="high"))).add_init_script(KEEP_LABELS)
-    page = show()
+    page = show(with_a_chart(Chart(source="weight", statistic="rms", limit=limit, bad="high")))
     assert (f"limit {limit:g}" in labels(page, "Evidence: weight rms")) == is_drawn
     assert ("don't show the number that crossed" in page.inner_text("#verdict")) != is_drawn
 
@@ -244,7 +240,7 @@ def test_a_finding_unfolds_its_page_of_the_manual_and_names_the_command_for_it(s
 
 def test_a_report_has_the_pages_of_its_own_findings_and_no_others():
     writer = write("run", [0])
-    writer.add_findings([finding(0, name="dead_units"), replace(finding(0), name="mine")])
+    writer.add_findings([finding(0, name="dead_units"), finding(0, name="mine"), finding(0, name="future_leak")])
     assert list(contents_of(make_report("run").html)["explanations"]) == ["dead_units"]
 
 
