@@ -16,6 +16,7 @@ def comparable(text):
     text = re.sub(r"Report: \S*/runs/", "Report: runs/", text)
     text = re.sub(r"from \d+ checks", "from N checks", text)
     text = re.sub(r"accuracy: (9\d|100)%", "accuracy: high", text)
+    text = re.sub(r"accuracy: [1-4]\d%", "accuracy: low", text)
     return " ".join(text.split())
 
 
