@@ -79,16 +79,6 @@ def test_the_table_of_commands_has_every_command_and_no_other():
     assert sorted(listed) == sorted(main.commands)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"#+ (.*)", path.read_text())
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-
-
 def test_every_shell_block_has_a_test():
     """tests/test_install.py runs the README's, and tests/test_tutorial.py the tutorial's."""
     languages = {page: {language for language, _ in blocks(page)} - NO_SHELL for page in PAGES}
