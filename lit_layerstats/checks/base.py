@@ -48,7 +48,10 @@ def snake_case(name: str) -> str:
 
 @dataclass(frozen=True)
 class Detection:
-    """What a check sees wrong in one sampled step. It becomes a finding once it has lasted, unless a cause explains it.
+    """What your check returns to report a fault with advice, a place and a chart.
+
+    A detection is about one sampled step. It becomes a `Finding` once it has lasted for the check's `patience`, unless
+    the finding of another check explains it. Most checks need only the first six arguments.
 
     Args:
         message: What was seen.
@@ -114,10 +117,12 @@ class Detection:
 
 
 class Check:
-    """Looks for one kind of fault in each sampled step. A subclass defines `examine`, and sets what else it needs.
+    """The base class for a check of your own, which looks for one kind of fault in each sampled step.
 
-    What it must remember goes into a nested dataclass `State`, whose fields have defaults. Each run has its own as
-    `self.state`, and checkpoints hold it. All ranks are shown the same steps, so they come to the same findings.
+    Define `examine`, and pass your subclass in the monitor's `extra_checks`. See docs/own-checks.md.
+
+    To remember earlier steps, define a nested dataclass `State` whose fields have defaults. Each run gets a new one as
+    `self.state`, and a resume restores it. All ranks are shown the same steps, so they come to the same findings.
 
     Example:
         >>> from dataclasses import dataclass
@@ -139,25 +144,25 @@ class Check:
     """
 
     name: str
-    """The findings'. By default that of the class: `hot_layer` for `HotLayer`."""
+    """The name of the check's findings. By default it comes from the class: `hot_layer` for `HotLayer`."""
     threshold: Any = None
-    """A number that `checks={name: ...}` may replace."""
+    """A number for `examine` to compare with. A user can replace it with `checks={name: number}`."""
     collectors: tuple[type[Source], ...] = ()
-    """What must be gathered for it, beyond the step's keys. It gets their results from `step.read`."""
+    """The subclasses of `Collector` that the check needs. `step.read(TheSubclass)` gives the result of one."""
     patience = 1
-    """How many samples in a row must have a detection."""
+    """How many sampled steps in a row must have a detection before there is a finding."""
     min_steps = 0
-    """How many steps those must span."""
+    """For how many steps the detections must last before there is a finding."""
     cooldown: float = math.inf
     """After a finding and this many clean samples, a detection in another scope is a new finding."""
     causes: tuple[str, ...] = ()
-    """The checks whose faults can bring this one's signs about. A finding of theirs silences it."""
+    """The names of the checks whose faults can cause this one. A finding of theirs silences this check."""
     local_causes: tuple[str, ...] = ()
-    """Those of `causes` that harm only what the gradient reaches through them, which is the layers before."""
+    """Those of `causes` that harm only the layers before their fault, by blocking the gradient."""
     suppress_steps = 100
-    """Signs that begin more steps than this after a cause's last one aren't its doing."""
+    """For how many steps after its last detection a cause still silences this check."""
     skips_after: tuple[str, ...] = ()
-    """Earlier checks whose detection makes a step meaningless to this one, so that it isn't shown that step."""
+    """The names of checks that run earlier. This check isn't shown a step in which one of them has a detection."""
     state: Any
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -166,26 +171,32 @@ class Check:
             cls.name = snake_case(cls.__name__)
 
     def can_judge(self, step: SampledStep) -> bool:
-        """Whether a step holds what the check reads. One that doesn't counts neither for a fault nor against it."""
+        """Whether the step holds what the check reads. If not, the step counts neither for a fault nor against it."""
         return all(step.find(collector) is not None for collector in self.collectors)
 
     def has_seen_enough(self, step: SampledStep) -> bool:
-        """Whether it could have found its fault by now, if that takes more of a past than `patience` and `min_steps`.
+        """Whether the check could have found its fault by now. Until then, it isn't listed as having run.
 
-        It is asked after `examine` and `conclude`. Until it is True, the check isn't listed as having run.
+        Override this if the check needs more steps than `patience` and `min_steps` say. It is called after `examine`
+        and `conclude`.
         """
         return True
 
     def examine(self, step: SampledStep) -> Detection | str | None:
-        """What is wrong in this step, as a message or a `Detection`; None if nothing is."""
+        """Return what is wrong in this step, as a message or a `Detection`. Return None if all is well.
+
+        Args:
+            step: A mapping from each key, such as "layer_1/grad/rms", to its value. It also has the attributes `step`,
+                `loss` and `lr`.
+        """
         raise NotImplementedError
 
     def conclude(self, end: RunEnd) -> Detection | str | None:
-        """What only the end of a run shows. It isn't asked once the check has made a finding."""
+        """Return a fault that only the end of a run shows. It isn't called if the check has made a finding."""
         return None
 
     def start_midway(self) -> None:
-        """The state is new although the run isn't, as after a resume from a checkpoint that has none for it."""
+        """Called if the state is new although the run isn't, as when you add the check at a resume."""
 
     def chart(self, found: Detection) -> Chart | None:
         """What the report draws for a detection that has no `chart`. With None, it follows from what the check read."""
@@ -210,13 +221,13 @@ class BuiltInCheck(Check):
 
 
 class Collector(Source):
-    """Gathers a number for a check on each sampled step, from the batch, a module's output or the model.
+    """The base class for gathering a number that your `Check` needs, from the batch, a module's output or the model.
 
-    A subclass defines `on_batch`, `on_output` or `after_step`, which returns a number, a tensor or None. All elements
-    that it returns in a step are reduced to one, over micro-batches and ranks too, and `step.read(TheSubclass)` is that
-    number. These methods run without gradients, and must change neither their argument nor the random state.
+    Define `on_batch`, `on_output` or `after_step`, and return a number, a tensor or None from it. All elements that you
+    return in a sampled step are reduced to one number, over micro-batches and ranks too. The check gets that number
+    from `step.read(TheSubclass)`. See docs/own-checks.md.
 
-    A collector that needs more, as the built-in ones do, subclasses `Source` and defines `result`.
+    The three methods run without gradients. They must change neither their argument nor the random state.
 
     Example:
         >>> from lit_layerstats import Check, Collector, LayerStatsMonitor
@@ -234,7 +245,7 @@ class Collector(Source):
     """
 
     reduce: ClassVar[Literal["mean", "sum", "max", "min"]] = "mean"
-    """How a step's elements become one number."""
+    """How a step's elements become one number: "mean", "sum", "max" or "min"."""
     size: ClassVar[int] = 1
     """With more than 1, a last dimension of this size is kept, and the result is a NumPy array."""
     module: ClassVar[str | None] = None

@@ -32,11 +32,11 @@ class Chart:
     limit: float | None = None
     """A level to draw a line at. It belongs to the statistic, or without one to the first of the scalars."""
     bad: Literal["high", "low"] | None = None
-    """Which values are at fault."""
+    """Which values are at fault: "high" or "low"."""
     is_limit_shared: bool = True
     """False for a limit that comes from the scope's own past, and so says nothing of the other layers."""
     shows: Literal["scope", "tensor", "matrices"] = "scope"
-    """The scope as a whole, only the finding's tensor, or the scope without its norms and biases."""
+    """It is "scope" for all of it, "tensor" for the finding's tensor, or "matrices" for no norms and biases."""
     absent: str | None = None
     """What it means that a scope has no value at a sampled step, if that is the fault."""
     scalars: tuple[str, ...] = ()

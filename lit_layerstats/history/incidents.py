@@ -67,7 +67,7 @@ class Incident:
 
 
 def load_incident(folder: str | os.PathLike[str]) -> Incident:
-    """Opens the batches that a bad step has left, so that you can look at the example behind a NaN.
+    """Open the batches that a bad step has left, so that you can look at the example behind a NaN.
 
     It runs no code from the files.
 

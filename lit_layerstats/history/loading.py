@@ -23,7 +23,7 @@ def load_history(
     stats: str | Sequence[str] | None = None,
     attempt: int | None = None,
 ) -> "pd.DataFrame":
-    """Loads a run's statistics as a DataFrame, for your own plots and queries.
+    """Load a run's statistics as a DataFrame, for your own plots and queries.
 
     It also works while the run is going, and after a crash. Only what is asked for is read, so memory follows the
     selection.
@@ -45,8 +45,7 @@ def load_history(
 
     Raises:
         FileNotFoundError: There is no history in or below `path`.
-        ValueError: There are several, which it lists; the history has no such source, statistic or attempt; or a
-            later release wrote it in a newer format.
+        ValueError: `path` holds several runs, or the history lacks what you ask for, or its format is too new.
 
     Example:
         >>> import torch
@@ -83,7 +82,7 @@ def load_history(
 
 
 def load_scalars(path: str | os.PathLike[str], *, attempt: int | None = None) -> "pd.DataFrame":
-    """Loads a run's loss, learning rate and logged numbers as a DataFrame, with a row for each step, sampled or not.
+    """Load a run's loss, learning rate and logged numbers as a DataFrame, with a row for each step, sampled or not.
 
     Args:
         path: As for `load_history`.

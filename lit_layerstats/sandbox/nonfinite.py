@@ -42,7 +42,7 @@ class Trace:
 
 
 def trace_nonfinite(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Finding | None:
-    """Finds the operation and the line where a NaN or an infinity begins, by calling `function(*args, **kwargs)`.
+    """Find the operation and the line where a NaN or an infinity begins, by calling `function(*args, **kwargs)`.
 
     If the result is a loss that needs a gradient, or holds one, the gradients are looked at too. The call leaves
     weights, buffers, gradients and random states as they were. The first dimension of the arguments counts the rows.
