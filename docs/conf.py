@@ -26,8 +26,8 @@ exclude_patterns = [".*", "build"]
 myst_heading_anchors = 6
 myst_ref_domains = ["std"]
 highlight_language = "text"
-# A value in quotes, or an option with two hyphens, stays as one would type it.
-smartquotes = False
+# Only dashes are made typographic, so that a value in quotes stays as one would type it.
+smartquotes_action = "D"
 
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"

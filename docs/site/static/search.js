@@ -21,9 +21,9 @@ function wordsOf(text) {
   return text.match(WORD) ?? [];
 }
 
-/** `dead_units` is found by that name, and by "dead units". */
+/** A word is also found by its parts: `dead_units` by "dead units", and FSDP2 by "FSDP". */
 function termsOf(word) {
-  const parts = word.split("_").filter(Boolean);
+  const parts = word.match(/[a-z&]+|\d+/gi) ?? [];
   return (parts.length > 1 ? [word, ...parts] : [word]).map(stem);
 }
 
