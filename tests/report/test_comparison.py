@@ -20,7 +20,7 @@ from lit_layerstats.stats.snapshot import Snapshot
 from tests.history.samples import finding, stats
 from tests.history.test_comparing import CHANGED, run, scale_a_weight, scale_an_output, spoil_an_output
 from tests.models import Task, loader, monitor, trainer
-from tests.report.reading import KEEP_LABELS, contents_of, figure, labels, numbers, pixels, readout
+from tests.report.reading import contents_of, figure, labels, numbers, pixels, readout
 
 slow = pytest.mark.slow
 PHONE = {"width": 360, "height": 700}
@@ -159,12 +159,7 @@ def test_six_runs_of_three_rates_and_two_seeds_have_six_labels_that_name_the_rat
 
     page.get_by_label("lr=3, seed=1").check()
     assert set(drawn(page, "lr", "version_5")) == set(load_scalars("logs/version_5").lr)
-    assert {"0.01", "1"} <= set(labels_of(show, page, "lr")), "the axis is logarithmic"
-
-
-def labels_of(show, page, title):
-    page.add_init_script(KEEP_LABELS)
-    return labels(show(fragment=page.url.partition("#")[2]), title)
+    assert {"0.01", "1"} <= set(labels(page, "lr")), "the axis is logarithmic"
 
 
 def test_a_label_has_as_many_settings_as_it_takes_to_tell_the_runs_apart():
@@ -224,7 +219,7 @@ def test_a_sweep_draws_the_paired_gain_that_summarize_gives_and_a_phone_can_read
     assert gains[["pairs", "mean", "std", "from", "to"]].to_numpy().tolist() == expected[paired].to_numpy().tolist()
 
     page.set_viewport_size(PHONE)
-    names = [text for text in labels_of(show, page, "drift by layer") if "_" in text]
+    names = [text for text in labels(page, "drift by layer") if "_" in text]
     assert set() < set(names) <= set(layers)
     plot = figure(page, title).locator(".u-over")
     box = plot.bounding_box()

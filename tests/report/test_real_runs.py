@@ -166,8 +166,7 @@ EVIDENCE = {
     "loss_diverged": ("loss", True),
     "loss_spike": ("loss", True),
 }
-# Their charts show the loss, and no limit.
-BESIDE_THE_LOSS = {"bad_targets", "bad_inputs", "repeated_data", "resume_mismatch", "not_learning"}
+STRUCTURAL = {"eval_mode", "stale_gradients", "unregistered_parameters", "untied_weights"}
 ON_ONE_PROCESS = [name for name in CHECKS if name not in ("replicas_diverged", "same_data_on_ranks")]
 # The others are planted in the whole model, or in one of its ends.
 IN_A_LAYER = {"nonfinite", "not_in_optimizer", "no_gradient", "vanishing_gradient", "gradient_spike", "dead_units"}
@@ -188,11 +187,10 @@ def test_each_fault_of_the_demo_is_the_one_finding_and_opens_on_its_evidence(dem
     assert (found["name"], found["scope"]) == (name, "layer_2" if name in IN_A_LAYER else found["scope"])
     page = show(file=folder / "report.html")
     assert page.inner_text(".headline") == f"✕ {name} in {found['scope']} at step {found['step']}"
-    if name in BESIDE_THE_LOSS:
-        assert found["message"] in page.inner_text("#verdict")
-        return
+    assert ("no number crosses a limit" in page.inner_text("#verdict")) == (name in STRUCTURAL)
     if name not in EVIDENCE:
-        assert "no number crosses a limit" in page.inner_text("#verdict")
+        assert found["message"] in page.inner_text("#verdict")
+        assert page.locator("#verdict figure").count() > 0
         return
     title, is_over = f"Evidence: {EVIDENCE[name][0]}", EVIDENCE[name][1]
     step = 39 if name == "nonfinite" else found["step"]  # That NaN is born between two samples.
