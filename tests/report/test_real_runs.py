@@ -198,7 +198,9 @@ def test_each_fault_of_the_demo_is_the_one_finding_and_opens_on_its_evidence(dem
     series, value = at_its_step.iloc[0][["series", "value"]]
     assert series.startswith(found["scope"]) or series == "loss"
     if is_over is None:
-        assert (pd.isna(value), at_its_step.value.max() > 0) == (True, True)
+        # The update of a parameter that no optimizer has is measured, as 0. A gradient of None is not.
+        assert pd.isna(value) if name == "no_gradient" else value == 0
+        assert at_its_step.value.max() > 0
     else:
         limit = next(float(text.split()[-1]) for text in labels(page, title) if text.startswith(("limit", "its best")))
         assert value > limit if is_over else value < limit

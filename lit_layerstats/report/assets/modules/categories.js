@@ -2,8 +2,9 @@
 
 import { h } from "report/dom.js";
 import { figure } from "report/figure.js";
+import { paintLevels } from "report/levels.js";
 import { clamp, scaleFor, scaleNotes, short } from "report/numbers.js";
-import { axis, newPlot, paintCross, paintLevel, textWidth, valueAxis } from "report/plot.js";
+import { axis, newPlot, paintCross, textWidth, valueAxis } from "report/plot.js";
 import { colours, swatch } from "report/theme.js";
 
 // In pixels.
@@ -57,8 +58,7 @@ export function categoriesChart({
         ...lines.map((line) => line.points.map((point) => (point ? place(point.value) : undefined))),
       ],
       paint(canvas) {
-        for (const [label, value] of levels)
-          if (place(value) !== null) paintLevel(canvas, `${label} ${short(value)}`, place(value));
+        paintLevels(canvas, levels, place);
         for (const { points, style } of lines) {
           for (const [i, point] of points.entries())
             if (point) paintPoint(canvas, i, point, style, place, ringed.includes(labels[i]));

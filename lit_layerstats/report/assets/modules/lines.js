@@ -3,8 +3,9 @@
 import { columnsIn, isAbsent, nearestColumn, nonfiniteSteps, stepAt, stepsIn, valueAt } from "report/data.js";
 import { h, present } from "report/dom.js";
 import { figure, sharingNote } from "report/figure.js";
-import { scaleFor, scaleNotes, short } from "report/numbers.js";
-import { paintCross, paintLevel, stepPlot, valueAxis } from "report/plot.js";
+import { paintLevels } from "report/levels.js";
+import { scaleFor, scaleNotes } from "report/numbers.js";
+import { paintCross, stepPlot, valueAxis } from "report/plot.js";
 import { numbersOf, valueText } from "report/samples.js";
 import { swatch } from "report/theme.js";
 import { stepSpan } from "report/view.js";
@@ -63,9 +64,7 @@ export function linesChart({
       read: (step) => show(step ?? restingStep ?? span[1]),
       paint(canvas) {
         if (scale.hasAbsences) for (const n of order) paintAbsences(canvas, lines[n], columns[n], place(null));
-        for (const [label, value] of levels) {
-          if (place(value) !== null) paintLevel(canvas, `${label} ${short(value)}`, place(value));
-        }
+        paintLevels(canvas, levels, place);
         for (const x of pixelsOf(canvas, crosses)) paintCross(canvas.context, x, 5);
       },
     });

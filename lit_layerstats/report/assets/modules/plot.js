@@ -61,7 +61,7 @@ export function valueAxis(scale, element) {
   };
 }
 
-// `paint` draws in CSS pixels, over whatever uPlot has drawn.
+// `paint` draws in CSS pixels, over whatever uPlot has drawn of `data`.
 export function newPlot(element, { x, y, xAxis, yAxis, series = [], data, paint }) {
   const draw = (plot) => {
     const { ctx, bbox } = plot;
@@ -71,7 +71,7 @@ export function newPlot(element, { x, y, xAxis, yAxis, series = [], data, paint 
     ctx.setLineDash([]);
     Object.assign(ctx, { font: FONT, textBaseline: "bottom", textAlign: "left", lineWidth: 1 });
     const [toX, toY] = ["x", "y"].map((key) => (value) => plot.valToPos(value, key));
-    paint({ context: ctx, toX, toY, width: bbox.width / ratio, height: bbox.height / ratio });
+    paint({ context: ctx, data: plot.data, toX, toY, width: bbox.width / ratio, height: bbox.height / ratio });
     ctx.restore();
   };
   const settings = {
@@ -231,16 +231,6 @@ function paintMark({ context, toX, height }, { step, name }) {
 export function paintCross(context, x, y) {
   Object.assign(context, { strokeStyle: colours().bad, lineWidth: 1.6 });
   context.stroke(new Path2D(`M${x - 3} ${y - 3}l6 6m0 -6l-6 6`));
-}
-
-export function paintLevel({ context, toY, width }, label, place) {
-  const y = toY(place);
-  Object.assign(context, { strokeStyle: colours().text, fillStyle: colours().text, lineWidth: 1, textAlign: "right" });
-  context.setLineDash([8, 4]);
-  context.stroke(new Path2D(`M0 ${y}H${width}`));
-  context.setLineDash([]);
-  context.textBaseline = "bottom";
-  paintText(context, label, width - 2, y - 2);
 }
 
 // With an outline in the colour of the background, so that it can be read over lines and cells.
