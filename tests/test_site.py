@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 PAGES = {
     "index.md": "# Manual\n\n## Pages\n\n| page |\n|---|\n| [Apples](apples.md) |\n| [Zebras](zebras.md) |\n",
     "apples.md": "# Apples\n\nThey keep for months, and `<b>` has no stripes. See [below](zebras.md#their-stripes).\n",
-    "zebras.md": "# Zebras\n\nThey graze.\n\n## Their stripes\n\nEach stripe is unique. `stop_on` counts them.\n",
+    "zebras.md": "# Zebras\n\nThey turn off.\n\n## Their stripes\n\nEach stripe is unique. `stop_on` counts them.\n",
 }
 
 
@@ -48,6 +48,8 @@ def test_the_search_works_from_disk_and_leads_to_the_best_section_first(show):  
         return page.locator("#search-results a").all_inner_texts()
 
     assert search("giraffe") == []
+    assert search("disabling") == ["Zebras"]
+    assert 'Searched for "turn off"' in page.locator("#search-status").inner_text()
     assert search("stop_on") == search("uniq") == ["Zebras > Their stripes"]
     assert search("what is a stripe?") == ["Zebras > Their stripes", "Apples"]
     assert "and <b> has no stripes" in page.locator("#search-results").inner_text()

@@ -7,6 +7,21 @@ const HEADING_WEIGHT = 6;
 const ROW_NAME_WEIGHT = 4;
 const PAGE_WEIGHT = 2;
 const WORD = /\w+(?:&\w+)?/g;
+// The manual has one word for each thing. A reader who types another word for it is given the manual's.
+const MANUAL_WORDS = {
+  ckpt: "checkpoint",
+  deactivate: "turn off",
+  disable: "turn off",
+  huggingface: "transformers",
+  mute: "silence",
+  notification: "alert",
+  oom: "out of memory",
+  privacy: "private data",
+  storage: "disk space",
+  suppress: "silence",
+  vram: "GPU memory",
+  wandb: "W&B",
+};
 
 const stemmer = new window.Stemmer();
 const stems = new Map();
@@ -25,6 +40,11 @@ function wordsOf(text) {
 function termsOf(word) {
   const parts = word.match(/[a-z&]+|\d+/gi) ?? [];
   return (parts.length > 1 ? [word, ...parts] : [word]).map(stem);
+}
+
+function inManualWords(query) {
+  const byStem = new Map(Object.entries(MANUAL_WORDS).map(([word, ours]) => [stem(word), ours]));
+  return query.replace(WORD, (word) => byStem.get(stem(word)) ?? word);
 }
 
 function countTerms(section) {
@@ -103,7 +123,8 @@ function statusOf(count) {
   return count > MOST_RESULTS ? `The best ${MOST_RESULTS} of ${count} sections.` : `${count} sections match.`;
 }
 
-function search(query) {
+function search(typed) {
+  const query = inManualWords(typed);
   const entries = window.sections.map((section) => ({ section, counts: countTerms(section) }));
   const terms = termsToFind(query, entries);
   const results = rank(query, terms, entries);
@@ -112,7 +133,8 @@ function search(query) {
     return element("li", {}, element("a", { href: section.url }, label), excerpt(section.text, terms));
   });
   document.getElementById("search-results").replaceChildren(...items);
-  document.getElementById("search-status").textContent = statusOf(results.length);
+  const rewording = query === typed ? "" : `Searched for "${query}". `;
+  document.getElementById("search-status").textContent = rewording + statusOf(results.length);
 }
 
 const asked = new URLSearchParams(location.search).get("q") ?? "";
