@@ -44,7 +44,7 @@ class Report:
         }
         self.html = _asset("report.html").format(
             title=escape(self._title),
-            style="".join(map(_asset, ["uplot/uPlot.min.css", "report.css", *_other_stylesheets()])),
+            style="".join(map(_asset, ["uplot/uPlot.min.css", "report.css", "evidence.css"])),
             contents=json.dumps(contents, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
             uplot=f"/*\n{_asset('uplot/LICENSE')}*/\n{_asset('uplot/uPlot.iife.min.js')}",
             modules=json.dumps({"imports": modules}),
@@ -95,12 +95,6 @@ def make_report(*runs: str | os.PathLike[str], steps: tuple[int | None, int | No
     if not runs:
         raise ValueError("give make_report at least one run: a history's folder, or a folder above it")
     return Report(contents_of([os.fspath(run) for run in runs], check_steps(steps)))
-
-
-def _other_stylesheets() -> list[str]:
-    """They come after report.css, whose colours and rules they build on."""
-    names = (asset.name for asset in (files(__package__) / "assets").iterdir())
-    return sorted(name for name in names if name.endswith(".css") and name != "report.css")
 
 
 def _asset(name: str) -> str:

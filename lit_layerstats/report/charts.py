@@ -21,7 +21,7 @@ from lit_layerstats.history.format import (
 from lit_layerstats.history.frames import Scalars, first_nonfinite_loss, read_scalars, union
 from lit_layerstats.history.reader import ALL_STEPS, Reader, Selection, Steps
 from lit_layerstats.report.events import events_of
-from lit_layerstats.report.finding_chart import shown_finding
+from lit_layerstats.report.finding_chart import shown_finding, title_of
 from lit_layerstats.report.grids import Grids, Landmarks, Survey, columns_of, encode_scalar, pack, pack_whole
 from lit_layerstats.report.ratios import add_ratios, scalar_ratios, shown_parting, shown_verdict
 
@@ -83,11 +83,11 @@ class ChartedRun:
             fraction -= _FOR_HISTOGRAMS
         grids = Grids(self._survey, int(fraction * budget.room), self._landmarks, is_capped=budget.is_capped)
         nonfinite_weights = self._fill(grids)
-        nonfinite = [step for step in (first_nonfinite_loss(self._scalars), nonfinite_weights) if step is not None]
+        nonfinite = _nonfinite_in_words(loss=first_nonfinite_loss(self._scalars), weights=nonfinite_weights)
         samples = len(union(self._survey.steps.values()))
         has_samples = samples > 0 or not budget.is_capped
         return {
-            "verdict": _verdict(list(self._reader.abouts()), self._findings, min(nonfinite, default=None), has_samples),
+            "verdict": _verdict(list(self._reader.abouts()), self._findings, nonfinite, has_samples),
             "findings": [self._with_chart(finding) for finding in self._findings],
             "events": events_of(self._reader, self._scalars),
             "samples": samples,
@@ -139,6 +139,7 @@ class ChartedRun:
         grids = Grids(shared, int((1 - _FOR_SCALARS) * budget.room), landmarks, is_capped=budget.is_capped)
         add_ratios(grids, baseline._reader, self._reader, shift, union(shared.steps.values()))
         return {
+            "hasAllTensors": grids.has_all_tensors,
             "grids": list(grids.encode()),
             "scalars": self._encode_scalars(scalar_ratios(baseline._scalars, self._scalars, shift), landmarks),
         }
@@ -194,17 +195,23 @@ class ChartedRun:
 def findings_in_words(findings: list[StoredFinding]) -> str:
     first = findings[0]
     count = f"{len(findings)} findings, first " if len(findings) > 1 else ""
-    return f"{count}{first['name']} in {first['scope']} at step {first['step']}"
+    return f"{count}{title_of(first)} at step {first['step']}"
+
+
+def _nonfinite_in_words(*, loss: int | None, weights: int | None) -> list[str]:
+    """Each argument is the first charted step at which that is NaN or infinite."""
+    firsts = {"The loss is": loss, "Some weights are": weights}
+    return [f"{what} NaN or infinite at step {step}." for what, step in firsts.items() if step is not None]
 
 
 def _verdict(
-    abouts: Sequence[tuple[About, float]], findings: list[StoredFinding], nonfinite: int | None, has_samples: bool
+    abouts: Sequence[tuple[About, float]], findings: list[StoredFinding], nonfinite: list[str], has_samples: bool
 ) -> dict[str, Any]:
-    """`nonfinite` is the first charted step with a NaN or infinite loss or weight. `abouts` are the reader's."""
+    """`nonfinite` says what is NaN or infinite, if anything. `abouts` are the reader's."""
     about = abouts[0][0] if abouts else About()
     details = []
-    if nonfinite is not None and not any(finding["name"] == "nonfinite" for finding in findings):
-        details.append(f"The loss or the weights are NaN or infinite at step {nonfinite}.")
+    if not any(finding["name"] == "nonfinite" for finding in findings):
+        details += nonfinite
     if about.state in _STATES:
         details.append(_STATES[about.state])
     unchecked = [end for earlier, end in abouts[1:] if earlier.checks == {} and about.checks]
@@ -215,7 +222,7 @@ def _verdict(
     details += [f"Note ({name}): {message}" for name, message in about.notes.items()]
 
     tone, headline = _headline(about, findings, has_samples)
-    if tone == "good" and (nonfinite is not None or unchecked or about.state == "failed"):
+    if tone == "good" and (nonfinite or unchecked or about.state == "failed"):
         tone = "unknown"
     idle = [name for name in about.checks or () if name not in (*about.checks_that_ran, *about.checks_that_failed)]
     return {"tone": tone, "headline": headline, "details": details, "ran": about.checks_that_ran, "idle": idle}

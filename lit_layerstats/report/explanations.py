@@ -1,5 +1,6 @@
 """The manual's pages on a report's findings, as HTML that needs no other file."""
 
+import re
 from collections.abc import Iterable
 
 from markdown_it import MarkdownIt
@@ -9,6 +10,8 @@ from lit_layerstats._pages import is_built_in, read_page
 
 # A page's sections stand this many levels deeper in the report.
 _DEEPER = 2
+# How a finding's message or a note begins, in a page's example of it.
+_MESSAGE = r"\[\w+\] |Note \("
 
 
 def explanations_of(names: Iterable[str]) -> dict[str, str]:
@@ -26,6 +29,9 @@ def render(page: str) -> str:
     for token in tokens:
         if token.type.startswith("heading_"):
             token.tag = f"h{min(6, int(token.tag[1]) + _DEEPER)}"
+        if token.type == "fence" and re.match(_MESSAGE, token.content):
+            # The page has broken the message into lines, which are ragged at any other width.
+            token.content = re.sub(rf"\n(?!{_MESSAGE}|$)", " ", token.content)
         if token.children:
             token.children = [
                 Token("text", "", 0, content=child.content) if child.type == "image" else child

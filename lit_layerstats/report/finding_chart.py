@@ -12,8 +12,15 @@ from lit_layerstats.report.chart_migration import migrate_chart
 from lit_layerstats.report.grids import Survey
 
 _MOST_NAMED = 6
+# A finding with such a scope lies in no one part of the model.
+_NO_PLACE = ("", "model", "batch")
 # It shows how a run went, for a finding that names no statistic in a history that has no loss.
 _OVERVIEW = Chart(source="grad", statistic="rms", otherwise=Chart(source="weight", statistic="rms"))
+
+
+def title_of(finding: StoredFinding) -> str:
+    """Such as "dead_units in layer_2", or "unshuffled_data"."""
+    return finding["name"] if finding["scope"] in _NO_PLACE else f"{finding['name']} in {finding['scope']}"
 
 
 def shown_finding(
@@ -23,7 +30,7 @@ def shown_finding(
     fields = {name: value for name, value in finding.items() if name not in ("value", "reference", "incident")}
     if "line" in finding:
         fields["line"] = PureWindowsPath(finding["line"]).name  # It splits at slashes of both kinds.
-    return fields | {"chart": is_charted and _chart_of(finding, about, survey, scalars)}
+    return fields | {"title": title_of(finding), "chart": is_charted and _chart_of(finding, about, survey, scalars)}
 
 
 def _chart_of(finding: StoredFinding, about: About, survey: Survey, scalars: list[str]) -> dict[str, Any]:

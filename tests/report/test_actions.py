@@ -10,7 +10,7 @@ from lit_layerstats import make_report
 from lit_layerstats.checks import Chart
 from tests.history.samples import finding
 from tests.report import eventful
-from tests.report.eventful import LAST, TENSORS, write_eventful
+from tests.report.eventful import CUT, LAST, TENSORS, write_eventful
 from tests.report.reading import figure, is_on_screen, labels, numbers, pixels, place_of, readout, steps_in_view
 
 pytestmark = pytest.mark.slow
@@ -148,6 +148,18 @@ def test_open_it_in_the_layers_shows_the_findings_own_run_and_step_with_the_rows
     assert is_on_screen(page, figure(page, "grad rms of layer_0"))
 
 
+def test_a_ratio_says_which_layers_lack_a_gradient_in_a_run_and_at_which_steps(show, monkeypatch):
+    write_eventful("runs/cut")
+    monkeypatch.setattr(eventful, "CUT", LAST + 1)
+    page = show(write_eventful("runs/good"), "runs/cut", fragment="mode=ratio&source=grad")
+    rows = numbers(page, "inside the model of cut / good").set_index(["series", "step"])
+    lacking = rows[rows.note == "no gradient in one run or both"]
+    assert lacking.value.isna().all()
+    assert list(lacking.index.unique("series")) == ["embedding", "layer_0"]
+    assert list(lacking.loc["layer_0"].index) == list(range(CUT, LAST + 1))
+    assert set(rows.loc["layer_0"].value[:CUT]) == {1}
+
+
 def test_the_first_look_has_the_loss_with_validation_above_the_first_heatmap_and_no_repeats(show, report):
     page = show(file=report)
     figure(page, "loss").evaluate("(figure) => figure.scrollIntoView()")
@@ -189,6 +201,33 @@ def test_the_search_finds_a_statistic(show, report, query, title):
     page.fill("#search", query)
     page.keyboard.press("Enter")
     assert figure(page, title).is_visible()
+
+
+@pytest.mark.exhaustive
+def test_one_search_after_another_always_ends_on_a_chart_of_what_was_typed(show, report):
+    page = show(file=report)
+    for query, title in [
+        ("entropy", "attn entropy inside the model"),
+        ("k_proj lora_b", f"grad rms of {TENSORS[3].name}"),
+        ("layer 1", "grad rms inside layer_1"),
+        ("runtime", "eval_runtime"),
+    ]:
+        page.fill("#search", query)
+        page.keyboard.press("Enter")
+        assert figure(page, title).is_visible()
+
+
+@pytest.mark.exhaustive
+def test_zooming_by_keys_stays_on_the_step_under_the_cursor(show, report):
+    page = show(file=report)
+    figure(page, "loss").locator(".plot").focus()
+    for key in ("End", "ArrowLeft", "+", "+", "+"):
+        page.keyboard.press(key)
+    first, last = steps_in_view(page)
+    assert first < LAST - 1 <= last < first + 12
+    for key in ("0", "ArrowLeft"):
+        page.keyboard.press(key)
+    assert readout(page, "loss").endswith(f"at step {LAST - 2}")
 
 
 def cosine(step):

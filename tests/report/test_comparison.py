@@ -139,6 +139,15 @@ def test_thinned_runs_keep_the_step_where_they_part_and_have_no_holes(show, monk
         assert list(shown) == pytest.approx(list(values[shown.index]))
 
 
+@slow
+@pytest.mark.exhaustive
+def test_a_search_lists_whole_words_in_a_row_before_scattered_ones(show):
+    page = show(write("run"))
+    for query, first in [("layer 1", "layer_1"), ("fc2 1", "layer_1/mlp/fc2")]:
+        page.fill("#search", query)
+        assert page.locator("#matches button").first.inner_text() == first
+
+
 class Tuned(Task):
     def __init__(self, lr):
         super().__init__(lambda parameters: torch.optim.AdamW(parameters, lr))
@@ -180,8 +189,10 @@ def test_of_fourteen_runs_the_failed_ones_are_listed_drawn_and_compared_first(sh
     page = show("logs")
     assert set(failed) <= set(page.locator("#verdict td:first-child").all_inner_texts()[:4])
     assert list(numbers(page, "grad rms of model").series.unique()) == ["version_0", *failed]
-    verdicts = page.locator("#comparison b").all_inner_texts()
-    assert [text.split()[3] for text in verdicts[:3]] == failed
+    verdicts = page.locator("#comparison b:visible")
+    assert [text.split()[3] for text in verdicts.all_inner_texts()] == failed
+    page.get_by_text("5 more comparisons").click()
+    assert verdicts.count() == 8
     assert page.locator("#runs label:has(.bad)").count() == len(failed)
     assert "8 of the 13 other runs" in page.inner_text("#comparison")
 
@@ -195,7 +206,7 @@ def test_two_cells_of_a_sweep_are_compared_and_no_other_is_called_missing(show):
     assert "give the folders of two cells" in page.inner_text("#comparison")
 
     page = show(cells[1, 0], cells[5, 1])
-    verdict = str(compare_runs(cells[1, 0], cells[5, 1])).splitlines()[0]
+    verdict = str(compare_runs(cells[1, 0], cells[5, 1])).splitlines()[0].replace("`", "")
     assert f"1-shot/shuffle_seed-0 (A) against 5-shot/shuffle_seed-1 (B). {verdict}" in page.inner_text("#comparison")
     assert "missing" not in page.inner_text("#verdict")
     show_it(page)

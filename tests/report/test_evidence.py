@@ -213,6 +213,20 @@ def test_names_and_source_stay_text_and_the_largest_picture_fits_a_phone(show, k
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+@pytest.mark.slow
+def test_what_a_message_has_in_backticks_is_shown_as_code_and_stays_text(show):
+    code = f'f("a`b", "{MARKUP}")'
+    page = show(with_a_chart(Chart(), message=f"`{code}` (m.py:1) has a lone ` in it.", advice="Use `eps`, or `abs`."))
+    assert page.locator(".finding > p code").all_inner_texts() == [code, "eps", "abs"]
+    assert page.locator(".finding > p").first.inner_text() == f"{code} (m.py:1) has a lone ` in it."
+
+
+@pytest.mark.parametrize(("scope", "place"), [("batch", ""), ("model", ""), ("head", " in head")])
+def test_a_headline_names_a_place_only_if_it_is_a_part_of_the_model(scope, place):
+    (run,) = contents_of(make_report(with_a_chart(Chart(), name="mine", scope=scope)).html)["runs"]
+    assert run["verdict"]["headline"] == f"mine{place} at step 5"
+
+
 def test_a_picture_is_bounded_whatever_it_is_given():
     with_a_chart(Chart(evidence=PICTURES["grid"]("x" * 1000)))
     (stored,) = load_scalars("run").attrs["findings"]
@@ -242,6 +256,11 @@ def test_a_report_has_the_pages_of_its_own_findings_and_no_others():
     writer = write("run", [0])
     writer.add_findings([finding(0, name="dead_units"), finding(0, name="mine"), finding(0, name="future_leak")])
     assert list(contents_of(make_report("run").html)["explanations"]) == ["dead_units"]
+
+
+def test_a_pages_example_of_a_message_wraps_freely_and_its_code_keeps_its_lines():
+    html = render("```text\n[a] One\nmessage.\n[b] Another.\n```\n\n```text\nx = 1\ny = 2\n```\n")
+    assert re.findall(r'text">(.*?)\n</code>', html, re.DOTALL) == ["[a] One message.\n[b] Another.", "x = 1\ny = 2"]
 
 
 def test_a_page_is_rendered_with_no_title_link_picture_or_html_of_its_own():

@@ -13,8 +13,8 @@ from lit_layerstats.history.writer import HistoryWriter
 from lit_layerstats.layout.types import Scope
 from lit_layerstats.report import contents
 from lit_layerstats.stats.snapshot import Snapshot
-from tests.history.samples import finding, stats
-from tests.report.reading import figure, numbers, pixels, readout
+from tests.history.samples import Training, finding, stats, write
+from tests.report.reading import figure, labels, numbers, pixels, readout
 
 pytestmark = pytest.mark.slow
 HOSTILE = "</script><img src=x onerror=alert(1)><b>"
@@ -101,7 +101,32 @@ def test_only_measured_steps_make_claims(show):
 def test_a_run_with_nan_and_no_finding_is_not_called_healthy(show, about, headline):
     write_run("run", range(40), nan=37, **about)
     assert (page := show("run")).inner_text(".headline") == headline
-    assert "NaN or infinite at step 37" in page.inner_text("#verdict")
+    assert "Some weights are NaN or infinite at step 37." in page.inner_text("#verdict")
+    assert "The loss" not in page.inner_text("#verdict")
+
+
+@pytest.mark.exhaustive
+def test_a_heatmap_of_zeros_alone_has_dashes_and_no_shade(show):
+    write("run", range(5), rms=0.0)
+    page = show("run")
+    title = "weight rms inside the model"
+    assert "A thin dash is 0" in figure(page, title).inner_text()
+    assert not any(opacity and max(colour) - min(colour) > 30 for *colour, opacity in pixels(page, title, 0.15))
+
+
+@pytest.mark.exhaustive
+def test_a_loss_that_explodes_gets_a_log_scale_though_it_was_once_zero(show):
+    Training(dirpath="run").steps([2.0, 0.5, 0.0, 0.1, 30.0, 2000.0]).watcher.close()
+    assert {"0", "1", "100"} <= set(labels(show("run"), "loss"))
+
+
+@pytest.mark.exhaustive
+def test_a_csv_file_is_named_after_its_chart_in_any_script(show):
+    write_run("run", scalar="=größe 损失")
+    page = show("run")
+    with page.expect_download() as download:
+        figure(page, "größe").get_by_role("button", name="CSV").click()
+    assert download.value.suggested_filename == "größe-损失.csv"
 
 
 def test_names_stay_text_in_the_page_and_in_a_spreadsheet(show):

@@ -108,7 +108,7 @@ def test_a_histogram_counts_every_element_where_it_lies(show, healthy):
 def test_two_runs_overlay_or_show_as_a_ratio_with_where_they_part(show, healthy):
     shutil.copytree(healthy, "runs/good")
     page = show("runs/good", run("runs/changed", scale_a_gradient))
-    assert f"The runs part at step {CHANGED}, in `grad` of layer_1/mlp/mlp.up" in page.inner_text("#comparison")
+    assert f"The runs part at step {CHANGED}, in grad of layer_1/mlp/mlp.up" in page.inner_text("#comparison")
     assert set(numbers(page, "grad rms of model").series) == {"good", "changed"}
     page.get_by_role("button", name="Show it").click()
     ratios = drawn(page, "of layer_1/mlp/mlp.up of changed / good", "layer_1/mlp/mlp.up")
@@ -186,10 +186,11 @@ def test_each_fault_of_the_demo_is_the_one_finding_and_opens_on_its_evidence(dem
     (found,) = map(json.loads, next(folder.rglob("findings.jsonl")).read_text().splitlines())
     assert (found["name"], found["scope"]) == (name, "layer_2" if name in IN_A_LAYER else found["scope"])
     page = show(file=folder / "report.html")
-    assert page.inner_text(".headline") == f"✕ {name} in {found['scope']} at step {found['step']}"
+    place = "" if found["scope"] in ("model", "batch") else f" in {found['scope']}"
+    assert page.inner_text(".headline") == f"✕ {name}{place} at step {found['step']}"
     assert ("no number crosses a limit" in page.inner_text("#verdict")) == (name in STRUCTURAL)
     if name not in EVIDENCE:
-        assert found["message"] in page.inner_text("#verdict")
+        assert found["message"].replace("`", "") in page.inner_text("#verdict")
         assert page.locator("#verdict figure").count() > 0
         return
     title, is_over = f"Evidence: {EVIDENCE[name][0]}", EVIDENCE[name][1]

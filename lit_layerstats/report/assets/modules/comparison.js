@@ -1,11 +1,14 @@
 // Several runs: where each parts from the baseline, what was set differently, and which of them are drawn.
 
 import { contents, currentRuns, failedFirst, runs, scalarOf, seriesOf } from "report/data.js";
-import { faint, h, link, table, toggle } from "report/dom.js";
+import { faint, h, link, table, toggle, withCode } from "report/dom.js";
+import { count } from "report/numbers.js";
 import { showScalar } from "report/scalars.js";
 import { lineStyle, swatch } from "report/theme.js";
 import { drawnRuns, explore, go, isRatio, stepsAround } from "report/view.js";
 
+// The verdicts on further runs are folded, or they would push the charts far down the page.
+const MOST_UNFOLDED = 3;
 const [baseline] = runs;
 
 // Draws the two runs around the step at which they part, since later differences would dwarf the first.
@@ -32,14 +35,21 @@ function verdictOf(run) {
   const more = h(
     "details",
     null,
-    h("summary", null, "More"),
-    details.map((line) => faint(line)),
+    h("summary", { "data-key": `more ${run.name}` }, "More"),
+    details.map((line) => faint(withCode(line))),
   );
   return [
-    h("p", null, pair, headline, first && link(`first ${run.name}`, "Show it", () => showParting(run))),
-    advice.length > 0 && h("p", null, advice.join(" ")),
+    h("p", null, pair, withCode(headline), first && link(`first ${run.name}`, "Show it", () => showParting(run))),
+    advice.length > 0 && h("p", null, withCode(advice.join(" "))),
     details.length > 0 && more,
   ];
+}
+
+function verdictsOf(compared) {
+  const verdicts = compared.map(verdictOf);
+  if (verdicts.length <= MOST_UNFOLDED + 1) return verdicts;
+  const folded = verdicts.splice(MOST_UNFOLDED);
+  return [verdicts, h("details", null, h("summary", null, count(folded.length, "more comparison")), folded)];
 }
 
 function noteOnUncompared(compared) {
@@ -64,7 +74,7 @@ function settingsTable() {
 export function comparisonSection() {
   if (currentRuns.length < 2 && !contents.differing.length) return null;
   const compared = runs.filter((run) => run.comparison);
-  return [h("h2", null, "What differs"), compared.map(verdictOf), noteOnUncompared(compared.length), settingsTable()];
+  return [h("h2", null, "What differs"), verdictsOf(compared), noteOnUncompared(compared.length), settingsTable()];
 }
 
 export function runsSection() {

@@ -72,6 +72,25 @@ export function withAbsences(run, source, statistic, scope, absent) {
   return absences.includes(1) ? { ...series, absent, absences } : series;
 }
 
+// The same for a run's ratios to the baseline. A ratio may be missing for other reasons, so the runs themselves are asked.
+export function ratiosWithAbsences(run, ...what) {
+  const series = withAbsences(run.comparison.ratios, ...what);
+  if (!series?.absences) return series;
+  const [inBaseline, inRun] = [runs[0], run].map((own) => absencesAt(withAbsences(own, ...what), series.firsts));
+  const absences = series.absences.map((isLacking, i) => isLacking && (inBaseline[i] || inRun[i]));
+  return { ...series, absent: `${series.absent} in one run or both`, absences: absences.includes(1) ? absences : null };
+}
+
+// For each of some ascending steps, whether the series has an absence in the column of that step.
+function absencesAt(series, steps) {
+  if (!series) return [];
+  let column = 0;
+  return Array.from(steps, (step) => {
+    while (series.lasts[column] < step) column++;
+    return isAbsent(series, column);
+  });
+}
+
 function neverMeasured(run, source, scope) {
   // A tensor that the page had no room for may well have been measured.
   if (!run.hasAllTensors && scope.includes("/")) return null;

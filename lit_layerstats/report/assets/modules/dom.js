@@ -1,5 +1,7 @@
 // Builds elements. Strings only ever become text nodes, so no name is read as markup.
 
+import { inFull } from "report/numbers.js";
+
 export function h(tag, attributes, ...children) {
   const element = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes ?? {})) {
@@ -13,6 +15,10 @@ export function h(tag, attributes, ...children) {
 export const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 export const faint = (...children) => h("p", { class: "faint" }, children);
 
+// Messages put code between backticks. A backtick inside a word, or without a partner, stays as it is.
+const CODE = /(?<!\w)`(\S.*?)`(?!\w)/;
+export const withCode = (text) => text.split(CODE).map((piece, i) => (i % 2 ? h("code", null, piece) : piece));
+
 // `key` lets a control keep the focus when its section is built again.
 export const button = (key, label, onclick, attributes) =>
   h("button", { type: "button", "data-key": key, onclick, ...attributes }, label);
@@ -24,7 +30,7 @@ export function select(key, choices, value, choose) {
   return h("select", { id: key, "data-key": key, onchange: (event) => choose(event.target.value) }, options);
 }
 
-const textOf = (cell) => (typeof cell === "number" ? String(cell).replace("Infinity", "inf") : cell);
+const textOf = (cell) => (typeof cell === "number" ? inFull(cell) : cell);
 
 export function table(header, rows) {
   const head = h(
@@ -47,6 +53,7 @@ export function fitTables() {
 
 export function download(name, extension, text) {
   const href = URL.createObjectURL(new Blob([text], { type: `text/${extension}` }));
-  h("a", { href, download: `${name.replace(/\W+/g, "-")}.${extension}` }).click();
+  const words = name.match(/[\p{L}\p{M}\p{N}_]+/gu) ?? ["chart"];
+  h("a", { href, download: `${words.join("-")}.${extension}` }).click();
   URL.revokeObjectURL(href);
 }

@@ -5,7 +5,7 @@ import { figure } from "report/figure.js";
 import { linesChart } from "report/lines.js";
 import { short } from "report/numbers.js";
 import { lineStyle } from "report/theme.js";
-import { chosen } from "report/view.js";
+import { isZoomed } from "report/view.js";
 
 // About how many pixels wide one is, in a grid.
 const CHARACTER = 7.5;
@@ -27,7 +27,6 @@ function overSteps(title, { columns: steps, rows, levels, is_log: isLog }, optio
     counts: steps.map(() => 1),
     style: lineStyle(i),
   }));
-  const isZoomed = chosen("from") !== null || chosen("to") !== null;
   const span = [steps[0], Math.max(steps.at(-1), options.restingStep)];
   return linesChart({
     title,
@@ -35,7 +34,7 @@ function overSteps(title, { columns: steps, rows, levels, is_log: isLog }, optio
     levels,
     isLog,
     alsoShown: isLog ? [] : [0],
-    ...(!isZoomed && { span }),
+    span: isZoomed() ? undefined : span,
     ...options,
   });
 }

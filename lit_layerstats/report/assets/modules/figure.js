@@ -2,7 +2,7 @@
 
 import { allSteps } from "report/data.js";
 import { download, faint, fitTables, h, link, present, table } from "report/dom.js";
-import { count } from "report/numbers.js";
+import { count, inFull } from "report/numbers.js";
 
 const ROWS_IN_A_TABLE = 400;
 const waiting = [];
@@ -58,10 +58,9 @@ function tableOf([header, ...rows]) {
   return present([table(header, rows.slice(0, ROWS_IN_A_TABLE)), rows.length > ROWS_IN_A_TABLE && faint(more)]);
 }
 
-// The infinities are written as pandas reads them. A spreadsheet runs text that starts like a formula, unless an
-// apostrophe comes first.
+// A spreadsheet runs text that starts like a formula, unless an apostrophe comes first.
 function csvField(cell) {
-  if (typeof cell === "number") return String(cell).replace("Infinity", "inf");
+  if (typeof cell === "number") return inFull(cell);
   return cell ? `"${cell.replace(/^(?=\s*[=+\-@]|[\t\r])/, "'").replaceAll('"', '""')}"` : "";
 }
 

@@ -4,14 +4,12 @@ import { glossary, scalarOf, seriesOf, withAbsences } from "report/data.js";
 import { faint, h, link, present } from "report/dom.js";
 import { eventsOf } from "report/events.js";
 import { evidenceChart } from "report/evidence.js";
-import { linesChart } from "report/lines.js";
+import { linesChart, peersOf } from "report/lines.js";
 import { profileChart } from "report/profile.js";
 import { isScalarLog } from "report/scalars.js";
-import { alike, inside, isPool, shortLabels, someOf } from "report/scopes.js";
-import { lineStyle, peerStyle } from "report/theme.js";
-import { chosen, openInLayers, zoomTo } from "report/view.js";
-
-const MOST_PEERS = 24;
+import { alike, inside, isPool, shortLabels } from "report/scopes.js";
+import { lineStyle } from "report/theme.js";
+import { isZoomed, openInLayers, zoomTo } from "report/view.js";
 
 export function findingCharts(run, finding) {
   if (!finding.chart) return faint("Its step is outside those that this report has.");
@@ -68,8 +66,7 @@ function statisticCharts(run, finding, levels) {
   if (!named.length) return null;
   const family = (isPool(named[0].name) ? inside(null) : alike(named[0].name)).filter(read);
   const others = family.filter((scope) => !scopes.includes(scope));
-  const peers = someOf(others, MOST_PEERS).map((scope) => ({ ...read(scope), style: peerStyle() }));
-  const peersLabel = peers.length < others.length ? `${peers.length} of the ${others.length} others` : "the others";
+  const { peers, peersLabel } = peersOf(others, read);
   const shared = {
     isLog: glossary.magnitudes.includes(statistic),
     levels,
@@ -89,9 +86,7 @@ function statisticCharts(run, finding, levels) {
         marks: [finding],
         events: eventsOf([run]),
         peersLabel,
-        ...(isBrief &&
-          chosen("from") === null &&
-          chosen("to") === null && { span: [named[0].firsts[0], named[0].lasts.at(-1)] }),
+        span: isBrief && !isZoomed() ? [named[0].firsts[0], named[0].lasts.at(-1)] : undefined,
         restingStep: finding.step,
         ...shared,
       }),
@@ -104,7 +99,7 @@ function statisticCharts(run, finding, levels) {
           step: finding.step,
           ringed,
           ...shared,
-          ...(!isLimitShared && { levels: [] }),
+          levels: isLimitShared ? levels : [],
         }),
     ),
     faint(

@@ -5,7 +5,7 @@ import { columnsIn, isAbsent, isNonfinite, nearestColumn, stepAt, stepsIn } from
 import { h, present } from "report/dom.js";
 import { figure, sharingNote } from "report/figure.js";
 import { clamp, scaleFor, short } from "report/numbers.js";
-import { AXES_HEIGHT, paintText, textWidth } from "report/plot.js";
+import { AXES_HEIGHT, textWidth } from "report/plot.js";
 import { numbersOf, valueText } from "report/samples.js";
 import { colours, ramp, shades } from "report/theme.js";
 import { stepSpan } from "report/view.js";
@@ -33,15 +33,16 @@ const WORDS = new Map([
 
 export function scaleOfRows(rows, isLog) {
   const span = stepSpan();
-  return scaleFor(
-    rows.flatMap((row) => columnsIn(row, span).map((i) => row.values[i])),
-    isLog,
-  );
+  const values = rows.flatMap((row) => columnsIn(row, span).map((i) => row.values[i]));
+  // Zeros alone have no range to shade. In the middle shade, layers that don't train would look healthy.
+  const isAllZero = values.includes(0) && values.every((value) => value === 0 || !Number.isFinite(value));
+  return isAllZero ? { ...scaleFor([], false), hasZeros: true } : scaleFor(values, isLog);
 }
 
-function levelOf(series, i, { place, low, high }) {
+function levelOf(series, i, { place, low, high, hasZeros }) {
   const value = series.values[i];
   if (!Number.isFinite(value)) return isAbsent(series, i) ? ABSENT : BLANK;
+  if (value === 0 && hasZeros) return ZERO;
   if (place(value) === null) return value < 0 ? NEGATIVE : ZERO;
   const fraction = high > low ? (place(value) - low) / (high - low) : 0.5;
   return Math.round(clamp(fraction, 0, 1) * (shades.length - 1));
@@ -129,7 +130,11 @@ function paintAbsence({ context, toX, width }, row, columns, y) {
   }
   if (longest[1] - longest[0] < textWidth(row.absent)) return;
   Object.assign(context, { fillStyle: colours().text, textAlign: "center", textBaseline: "middle" });
-  paintText(context, row.absent, (longest[0] + longest[1]) / 2, y);
+  // An outline in the colour of the background keeps the words legible over cells.
+  Object.assign(context, { strokeStyle: colours().card, lineWidth: 3, lineJoin: "round" });
+  const x = (longest[0] + longest[1]) / 2;
+  context.strokeText(row.absent, x, y);
+  context.fillText(row.absent, x, y);
 }
 
 function paintRows(canvas, rows, columns, scale) {

@@ -1,25 +1,26 @@
 // The charts of one source and statistic, for a scope and what lies inside it or beside it.
 
-import { ABSENCES, hasSamples, runs, seriesOf, withAbsences } from "report/data.js";
+import { ABSENCES, hasSamples, ratiosWithAbsences, runs, seriesOf, withAbsences } from "report/data.js";
 import { h, present } from "report/dom.js";
 import { eventsOf } from "report/events.js";
 import { heatmap, scaleOfRows } from "report/heatmap.js";
 import { histogramChart } from "report/histogram.js";
-import { linesChart } from "report/lines.js";
+import { linesChart, peersOf } from "report/lines.js";
 import { profileChart } from "report/profile.js";
 import { alike, inside, isPool, pools, shortLabels, someOf } from "report/scopes.js";
-import { lineStyle, peerStyle } from "report/theme.js";
+import { lineStyle } from "report/theme.js";
 import { chosenNumber, drawn, go, isRatio, stepSpan } from "report/view.js";
 
 const MOST_NAMED = 8;
-const MOST_PEERS = 24;
 const ofRun = ({ name }) => (runs.length > 1 ? ` of ${name}` : "");
 
-// A function that gives a scope's series, or null. A ratio is missing if either run lacks a value, so it has no absences.
-function readerOf(holder, source, statistic) {
-  const absent = !isRatio() && ABSENCES.get(source);
-  const read = (scope) =>
-    absent ? withAbsences(holder, source, statistic, scope, absent) : seriesOf(holder, source, statistic, scope);
+// A function that gives a scope's series, or null.
+function readerOf({ run, holder }, source, statistic) {
+  const absent = ABSENCES.get(source);
+  function read(scope) {
+    if (!absent) return seriesOf(holder, source, statistic, scope);
+    return (isRatio() ? ratiosWithAbsences : withAbsences)(run, source, statistic, scope, absent);
+  }
   const kept = new Map();
   return (scope) => {
     if (!kept.has(scope)) kept.set(scope, read(scope));
@@ -29,7 +30,7 @@ function readerOf(holder, source, statistic) {
 
 // Null if no drawn run has anything to show.
 export function layerCharts({ source, statistic, scope, isLog, what }) {
-  const shown = drawn().map((each) => ({ ...each, read: readerOf(each.holder, source, statistic) }));
+  const shown = drawn().map((each) => ({ ...each, read: readerOf(each, source, statistic) }));
   const isMeasured = (name) => shown.some(({ read }) => read(name) && hasSamples(read(name)));
   const isShown = (name) => isMeasured(name) || shown.some(({ read }) => read(name)?.absences);
   const own = scope === null ? pools().filter(isMeasured) : [scope].filter(isShown);
@@ -115,10 +116,9 @@ function ofOneRun(read, scope, own, children, beside) {
   const isFew = together.length <= MOST_NAMED || scope === null;
   const named = isFew ? someOf(together, 2 * MOST_NAMED) : together.slice(0, 1);
   const others = (children.length ? together : beside).filter((name) => !named.includes(name));
-  const peers = someOf(others, MOST_PEERS).map((name) => ({ ...read(name), style: peerStyle() }));
-  const howMany = peers.length < others.length ? `${peers.length} of the ${others.length}` : "the";
+  const { peers, peersLabel } = peersOf(others, read);
   return {
     lines: [...named.map((name, i) => ({ ...read(name), style: lineStyle(i) })), ...peers],
-    peersLabel: `${howMany} others ${children.length ? "inside" : "like it"}`,
+    peersLabel: `${peersLabel} ${children.length ? "inside" : "like it"}`,
   };
 }

@@ -64,7 +64,7 @@ export function layerChoices() {
   const { holders, sources, source, statistics, statistic, scope, isLog } = choices();
   const heading = h("h2", null, "Layers");
   if (!sources.length) return [heading, faint("The drawn runs have no sample to show.")];
-  const [field, matches] = searchBox(holders);
+  const [field, matches] = searchBox(holders, source);
   const sourceList = select("source", sources, source, (own) => go({ source: own, scale: null }));
   const statisticList = select("statistic", statistics, statistic, (stat) => go({ source, stat, scale: null }));
   const meaning = (name, text) => text && h("span", null, h("b", null, name), `: ${text} `);

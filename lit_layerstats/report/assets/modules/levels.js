@@ -1,7 +1,7 @@
 // Dashed lines across a chart at a value, such as a check's limit, with labels that keep clear of the data.
 
 import { short } from "report/numbers.js";
-import { paintText, textWidth } from "report/plot.js";
+import { textWidth } from "report/plot.js";
 import { colours } from "report/theme.js";
 
 const LABEL_HEIGHT = 15;
@@ -32,9 +32,18 @@ function boxesForLabel({ width, height }, text, y) {
   return boxes.filter(({ top, bottom }) => top >= -ROOM_ABOVE && bottom <= height);
 }
 
+// Where no place is clear, the lines fade behind the label.
+function paintLabel(context, text, { left, right, top, bottom }) {
+  Object.assign(context, { fillStyle: colours().card, globalAlpha: 0.85 });
+  context.fillRect(left - 2, top, right - left + 4, bottom - top);
+  Object.assign(context, { fillStyle: colours().text, globalAlpha: 1, textAlign: "left", textBaseline: "bottom" });
+  context.fillText(text, left, bottom - 1);
+}
+
 // Each of `levels` is a label and a value. `place` gives a value's place on the axis, or null.
-export function paintLevels(canvas, levels, place) {
-  const { context, toY, width } = canvas;
+// `markedSteps` are those with an upright line, such as a finding's.
+export function paintLevels(canvas, levels, place, markedSteps = []) {
+  const { context, toX, toY, width, height } = canvas;
   const shown = levels
     .filter(([, value]) => place(value) !== null)
     .map(([label, value]) => ({ text: `${label} ${short(value)}`, y: toY(place(value)) }));
@@ -44,15 +53,18 @@ export function paintLevels(canvas, levels, place) {
   for (const { y } of shown) context.stroke(new Path2D(`M0 ${y}H${width}`));
   context.setLineDash([]);
 
-  const lines = [...boxesOfLines(canvas), ...shown.map(({ y }) => ({ left: 0, right: width, top: y, bottom: y }))];
+  const lines = [
+    ...boxesOfLines(canvas),
+    ...shown.map(({ y }) => ({ left: 0, right: width, top: y, bottom: y })),
+    ...markedSteps.map((step) => ({ left: toX(step), right: toX(step), top: 0, bottom: height })),
+  ];
   const labels = [];
   const crossings = (box, others) => others.filter((other) => overlap(box, other)).length;
   const byClearance = (a, b) =>
     crossings(a, labels) - crossings(b, labels) || crossings(a, lines) - crossings(b, lines);
-  Object.assign(context, { fillStyle: colours().text, textAlign: "left", textBaseline: "bottom" });
   for (const { text, y } of shown) {
     const [box] = boxesForLabel(canvas, text, y).sort(byClearance);
     labels.push(box);
-    paintText(context, text, box.left, box.bottom - 1);
+    paintLabel(context, text, box);
   }
 }

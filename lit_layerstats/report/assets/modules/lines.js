@@ -7,10 +7,21 @@ import { paintLevels } from "report/levels.js";
 import { scaleFor, scaleNotes } from "report/numbers.js";
 import { paintCross, stepPlot, valueAxis } from "report/plot.js";
 import { numbersOf, valueText } from "report/samples.js";
-import { swatch } from "report/theme.js";
+import { someOf } from "report/scopes.js";
+import { peerStyle, swatch } from "report/theme.js";
 import { stepSpan } from "report/view.js";
 
 const MOST_DOTS = 80;
+const MOST_PEERS = 24;
+// In pixels, the size of a named series' dots where no line joins them.
+const LONE_DOT = 7;
+
+// Some of the scopes as grey lines for the background, and what the readout calls them. `read` gives a scope's series.
+export function peersOf(scopes, read) {
+  const peers = someOf(scopes, MOST_PEERS).map((scope) => ({ ...read(scope), style: peerStyle() }));
+  const peersLabel = peers.length < scopes.length ? `${peers.length} of the ${scopes.length} others` : "the others";
+  return { peers, peersLabel };
+}
 
 // Each of `lines` is a series with a `style`. Each of `levels` is a label and a value, such as a limit.
 // Without a cursor, the readout is of `restingStep` or the last step. The axis also covers the values `alsoShown`.
@@ -51,6 +62,7 @@ export function linesChart({
     const data = uPlot.join(tables);
     const named = lines.filter((line) => !line.style.isPeer);
     const stops = stepsIn(named, span);
+    const markedSteps = marks.map(({ step }) => step);
     const show = fillReadout(readout, lines, peersLabel, span);
     stepPlot(element, {
       span,
@@ -64,9 +76,9 @@ export function linesChart({
       read: (step) => show(step ?? restingStep ?? span[1]),
       paint(canvas) {
         if (scale.hasAbsences) for (const n of order) paintAbsences(canvas, lines[n], columns[n], place(null));
-        paintLevels(canvas, levels, place);
         for (const x of pixelsOf(canvas, crosses)) paintCross(canvas.context, x, 5);
       },
+      paintOver: (canvas) => paintLevels(canvas, levels, place, markedSteps),
     });
   }
   return figure({ title, height, draw, notes, controls, numbers: () => numbersOf(lines, span) });
@@ -88,7 +100,10 @@ function seriesStyle({ style, isSudden }, [steps, places], joinedSteps, chartWid
   const hasDots = isSudden || steps.length <= (isPeer ? 2 : MOST_DOTS);
   const points = { show: hasDots, size: 2 * width + 1, width: 0, fill: colour };
   // A fraction of non-finite values jumps, so a line between two samples would claim what nobody has seen.
-  if (isSudden) return { stroke: colour, paths: () => null, points };
+  if (isSudden) {
+    if (!isPeer && steps.length <= MOST_DOTS) points.size = LONE_DOT;
+    return { stroke: colour, paths: () => null, points };
+  }
   if (!hasDots && places.includes(null)) {
     // A value between two breaks would be invisible without a dot.
     const isEnd = (i) => (places[i] ?? null) === null;

@@ -1,10 +1,12 @@
 // Numbers as text, and the scales on which they are drawn.
 
+// The infinities are written as pandas reads them.
+export const inFull = (value) => String(value).replace("Infinity", "inf");
 export const short = (value) => withDigits(value, 4);
 
 function withDigits(value, digits) {
   if (value === null) return "none";
-  if (!Number.isFinite(value)) return String(value).replace("Infinity", "inf");
+  if (!Number.isFinite(value)) return inFull(value);
   const size = Math.abs(value);
   const rounded = Number(value.toPrecision(digits));
   return size !== 0 && (size < 1e-3 || size >= 1e6) ? rounded.toExponential().replace("e+", "e") : String(rounded);

@@ -104,6 +104,7 @@ function pointAll(step) {
 
 // `read` fills the readout for a step, or for null without a cursor. `stops` gives the steps that the cursor visits.
 // `marks` are findings, and `events` stand on the step axis. `pick` answers a click or Enter; by default it pins the step.
+// `paint` draws under the marks, and `paintOver` over them.
 // `pointAt` is told the place on the y axis that is pointed at, or null when the pointer leaves.
 export function stepPlot(
   element,
@@ -112,6 +113,7 @@ export function stepPlot(
     marks = [],
     events = eventsOf(drawnRuns()),
     paint,
+    paintOver,
     read,
     stops,
     pick = (step) => go({ at: step }),
@@ -137,6 +139,7 @@ export function stepPlot(
       paint?.(canvas);
       paintEvents(canvas, shownEvents, span);
       for (const mark of [...marks, { step: pinned }]) if (isInSpan(mark.step)) paintMark(canvas, mark);
+      paintOver?.(canvas);
     },
   });
 
@@ -193,9 +196,15 @@ const ascending = (steps) => distinct(steps).sort((a, b) => a - b);
 function followKeys(element, { span: [from, to], here, stops, marked, point, pick }) {
   const next = (steps) => point(steps.find((step) => step > (here() ?? -Infinity)) ?? here());
   const previous = (steps) => point(steps.findLast((step) => step < (here() ?? Infinity)) ?? here());
+  // A zoom replaces the charts. The new ones get the cursor, so that the next key goes on from its step.
+  function zoomKeepingCursor(first, last) {
+    const step = here();
+    zoom(first, last);
+    pointAll(step);
+  }
   function zoomBy(factor, extra) {
     const centre = clamp(here() ?? (from + to) / 2, from, to);
-    zoom(centre - (centre - from) * factor - extra, centre + (to - centre) * factor + extra);
+    zoomKeepingCursor(centre - (centre - from) * factor - extra, centre + (to - centre) * factor + extra);
   }
   const actions = {
     arrowright: () => next(stops()),
@@ -207,7 +216,7 @@ function followKeys(element, { span: [from, to], here, stops, marked, point, pic
     enter: () => pick(here()),
     "+": () => zoomBy(0.5, 0),
     "-": () => zoomBy(2, 1),
-    0: () => zoom(-Infinity, Infinity),
+    0: () => zoomKeepingCursor(-Infinity, Infinity),
   };
   element.addEventListener("keydown", (event) => {
     const action = actions[event.key.toLowerCase()];
@@ -231,11 +240,4 @@ function paintMark({ context, toX, height }, { step, name }) {
 export function paintCross(context, x, y) {
   Object.assign(context, { strokeStyle: colours().bad, lineWidth: 1.6 });
   context.stroke(new Path2D(`M${x - 3} ${y - 3}l6 6m0 -6l-6 6`));
-}
-
-// With an outline in the colour of the background, so that it can be read over lines and cells.
-export function paintText(context, text, x, y) {
-  Object.assign(context, { strokeStyle: colours().card, lineWidth: 3, lineJoin: "round" });
-  context.strokeText(text, x, y);
-  context.fillText(text, x, y);
 }

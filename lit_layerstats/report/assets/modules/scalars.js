@@ -76,6 +76,9 @@ function chipsOf(key) {
   });
 }
 
+// Every word, in lower case, must be in the name.
+export const scalarsNamed = (words) => names.filter((name) => words.every((word) => name.toLowerCase().includes(word)));
+
 // Makes other changes of the view too, and scrolls to the scalar's chart.
 export function showScalar(name, changes = {}) {
   const isLoss = losses.includes(name);
@@ -90,11 +93,17 @@ function lastingRates(rates) {
   return [median, ...rates.filter((rate, i) => rate === rates[i - 1])].filter((rate) => rate > 0);
 }
 
+function valuesThatCount(name, values) {
+  if (isRate(name)) return lastingRates(values);
+  // The loss of an easy batch may round to 0.
+  return hasWord(name, ["loss"]) ? values.filter((value) => value !== 0) : values;
+}
+
 // A log scale suits positive numbers that span a wide range. Each of `lines` is a series under the scalar's name.
 export function isScalarLog(lines) {
   const values = lines.map((line) => [...line.values].filter(Number.isFinite));
-  const least = (isRate(lines[0].name) ? values.map(lastingRates) : values).flat();
-  const low = least.reduce((a, b) => Math.min(a, b), Infinity);
+  const counted = values.flatMap((own) => valuesThatCount(lines[0].name, own));
+  const low = counted.reduce((a, b) => Math.min(a, b), Infinity);
   return low > 0 && values.some((own) => own.some((value) => value > WIDE * low));
 }
 

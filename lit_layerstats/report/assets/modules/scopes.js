@@ -47,11 +47,17 @@ export function shortLabels(scopes) {
   return pieces.map((own) => own.join("/"));
 }
 
-// Every word, in lower case, must be in the scope's name or in the path of its parameter or module.
+const textOf = (scope) => `${scope} ${known.get(scope).path ?? ""}`.toLowerCase();
+const phraseOf = (text) => ` ${text.replace(/[\s._/]+/g, " ").trim()} `;
+
+// Every word, in lower case, must be in the scope's name or in the path of its parameter or module. Scopes come first
+// that have the words whole and in a row, so "layer 3" leads to layer_3 and not to layer_30 or to a head_3.
 export function scopesNamed(words) {
-  return names.filter((name) =>
-    words.every((word) => `${name} ${known.get(name).path ?? ""}`.toLowerCase().includes(word)),
-  );
+  const found = names.filter((name) => words.every((word) => textOf(name).includes(word)));
+  const phrases = [words.join(" "), ...words].map(phraseOf);
+  const fit = (name) => phrases.filter((phrase) => phraseOf(textOf(name)).includes(phrase)).length;
+  const fits = new Map(found.map((name) => [name, fit(name)]));
+  return found.sort((a, b) => fits.get(b) - fits.get(a));
 }
 
 // At most `most` of the scopes, evenly spread.

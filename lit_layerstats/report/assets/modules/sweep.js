@@ -3,6 +3,7 @@
 import { categoriesChart } from "report/categories.js";
 import { contents, distinct } from "report/data.js";
 import { faint, h } from "report/dom.js";
+import { isPool } from "report/scopes.js";
 import { lineStyle } from "report/theme.js";
 
 const { sweep } = contents;
@@ -64,8 +65,7 @@ function gainCharts(metric) {
   });
 }
 
-const layersOf = (group) =>
-  Object.keys(group.drift).filter((scope) => scope !== "model" && !scope.startsWith("global_"));
+const layersOf = (group) => Object.keys(group.drift).filter((scope) => !isPool(scope));
 
 function driftCharts() {
   const drifting = sweep.filter((group) => layersOf(group).length);

@@ -1,7 +1,7 @@
 // The top of the page: is anything wrong, where, and since when?
 
 import { allSteps, contents, currentRuns, failedFirst, runs } from "report/data.js";
-import { faint, h, table, toggle } from "report/dom.js";
+import { faint, h, table, toggle, withCode } from "report/dom.js";
 import { findingCharts } from "report/finding-chart.js";
 import { incidentOf } from "report/incident.js";
 import { count } from "report/numbers.js";
@@ -24,7 +24,7 @@ function checksOf({ ran, idle }) {
 }
 
 function ofOneRun({ verdict }) {
-  return [headline(verdict.tone, verdict.headline), verdict.details.map((detail) => h("p", null, detail))];
+  return [headline(verdict.tone, verdict.headline), verdict.details.map((detail) => h("p", null, withCode(detail)))];
 }
 
 function ofSeveralRuns() {
@@ -41,7 +41,7 @@ function ofSeveralRuns() {
     name,
     [
       h("span", { class: `mark ${verdict.tone}`, "aria-hidden": "true" }, `${SIGNS[verdict.tone]} `),
-      [`${verdict.headline}.`, ...verdict.details].join(" "),
+      withCode([`${verdict.headline}.`, ...verdict.details].join(" ")),
     ],
     description,
   ]);
@@ -55,7 +55,7 @@ function ofAttempt({ name, steps: [first, last], trouble, command, hasPath }) {
     { class: `note abandoned${trouble ? " bad" : ""}` },
     h("strong", null, `A resume abandoned ${steps} of attempt ${name}`, trouble ? `, with ${trouble}. ` : ". "),
     "To open that attempt whole: ",
-    h("code", null, command),
+    h("code", { class: "command" }, command),
     !hasPath && ", where RUN is the run's folder",
   );
 }
@@ -77,24 +77,29 @@ function explanationOf(name) {
   const page = h("div");
   page.innerHTML = contents.explanations[name];
   const summary = h("summary", null, `What ${name} means, and how to mend it`);
-  const command = h("code", null, `lit-layerstats explain ${name}`);
+  const command = h("code", { class: "command" }, `lit-layerstats explain ${name}`);
   page.append(faint("To read this in a terminal: ", command));
   return h("details", { class: "explanation" }, summary, page);
 }
 
+function labelOf({ run, finding }) {
+  const label = `${finding.title}, step ${finding.step}`;
+  if (runs.length === 1) return label;
+  return run.isAbandoned ? `${label}, of the abandoned ${run.name}` : `${label}, of ${run.name}`;
+}
+
 function findingShown() {
   const { run, finding } = chosenFinding();
-  const chips = findings.map((each, i) => {
-    const label = `${each.finding.name} in ${each.finding.scope}, step ${each.finding.step}${runs.length > 1 ? `, of ${each.run.isAbandoned ? "the abandoned " : ""}${each.run.name}` : ""}`;
-    return toggle(`finding ${i}`, label, each.finding === finding, () => go({ finding: i }));
-  });
+  const chips = findings.map((each, i) =>
+    toggle(`finding ${i}`, labelOf(each), each.finding === finding, () => go({ finding: i })),
+  );
   return h(
     "div",
     { class: "finding" },
     (findings.length > 1 || runs.length > 1) && h("div", { class: "row chips" }, chips),
-    h("p", null, finding.message),
-    finding.advice && h("p", null, h("b", null, "What to do: "), finding.advice),
-    finding.tensor && !finding.path && faint(`In the model: ${finding.tensor}`),
+    h("p", null, withCode(finding.message)),
+    finding.advice && h("p", null, h("b", null, "What to do: "), withCode(finding.advice)),
+    finding.tensor && !finding.path && faint("In the model: ", h("code", null, finding.tensor)),
     incidentOf(finding),
     allSteps && findingCharts(run, finding),
     explanationOf(finding.name),
@@ -105,7 +110,7 @@ export function verdictSection() {
   return [
     runs.length > 0 && (currentRuns.length > 1 ? ofSeveralRuns() : ofOneRun(runs[0])),
     abandonedAttempts(),
-    contents.notes.map((note) => h("p", { class: "note" }, note)),
+    contents.notes.map((note) => h("p", { class: "note" }, withCode(note))),
     findings.length > 0 && findingShown(),
     currentRuns.length === 1 && checksOf(runs[0].verdict),
   ];

@@ -67,6 +67,7 @@ function spanning(from, to) {
   return { from: first > allSteps[0] ? first : null, to: last < allSteps[1] ? last : null };
 }
 
+export const isZoomed = () => view.has("from") || view.has("to");
 export const zoom = (from, to) => go(spanning(from, to));
 
 const isInView = (step) => step >= stepSpan()[0] && step <= stepSpan()[1];
