@@ -64,14 +64,15 @@ class Comparison:
             the two values `a` and `b`, their relative `gap`, and the `path` of the scope's module or parameter.
         table: A DataFrame with the same fields and a row for each scope, the furthest apart first. A row holds the
             scope's largest gap at the last step at which the scope was compared.
-        firsts: The first difference of the statistics, the loss, the learning rate and the length, where they have
-            one. The statistics have none here if theirs only follows another, after steps that weren't sampled.
+        firsts: Up to four differences, the earliest first: the first in the statistics, in the loss, in the learning
+            rate and in the runs' lengths. If the loss or the learning rate differs between two samples, the next
+            sample's difference is left out, because its layer may be innocent.
         rtol: The largest relative gap that counted as agreement.
         samples: How many sampled steps were compared.
         losses: At how many steps the loss was compared.
         last_agreement: The last sampled step before `first`, or None.
-        unsampled: The first and the last of the steps without a sample in which the runs may have parted. None if no
-            such step hides the layer.
+        unsampled: If the runs may have parted between two samples, the first and the last step of that gap. Otherwise
+            None.
         left_out: What wasn't compared, and why.
         hyperparameters: The values in A and in B of each hyperparameter or version that differs.
         unfinished: What became of "A" and of "B", for each that didn't finish.

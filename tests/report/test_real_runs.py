@@ -39,6 +39,7 @@ def test_a_healthy_run_opens_on_its_verdict_and_leads_down_to_a_tensors_exact_nu
     page = show(healthy)
     assert page.inner_text(".headline").startswith("✓ No findings from")
     assert list(drawn(page, "loss", "loss").values()) == list(load_scalars(healthy).loss)
+    assert "global_global is all hidden layers together" in figure(page, "grad rms of the model").inner_text()
     page.select_option("#source", "update")
     assert "minus the weights before" in page.inner_text("#layers")
     for name in ("layer_1", "mlp", "mlp.up"):

@@ -7,7 +7,7 @@ import { heatmap, scaleOfRows } from "report/heatmap.js";
 import { histogramChart } from "report/histogram.js";
 import { linesChart, peersOf } from "report/lines.js";
 import { profileChart } from "report/profile.js";
-import { alike, inside, isPool, pools, shortLabels, someOf } from "report/scopes.js";
+import { alike, inside, isPool, meaningOf, pools, shortLabels, someOf } from "report/scopes.js";
 import { lineStyle } from "report/theme.js";
 import { chosenNumber, drawn, go, isRatio, stepSpan } from "report/view.js";
 
@@ -54,6 +54,7 @@ export function layerCharts({ source, statistic, scope, isLog, what }) {
     title: `${what} of ${shown.length > 1 ? first : name + ofRun(shown[0])}`,
     isLog,
     marks,
+    note: scope === null && noteOnPools(shown.length > 1 ? [first] : own),
     ...(shown.length > 1
       ? overlaid(shown, first)
       : ofOneRun(shown[0].read, scope, own.length ? own : [first], measured, beside.filter(isMeasured))),
@@ -78,6 +79,13 @@ export function layerCharts({ source, statistic, scope, isLog, what }) {
 
   const histograms = shown.map((each) => histogramOf(each, source, scope === null ? own : [scope]));
   return h("div", null, scope === null ? [heatmaps, curves] : [curves, heatmaps], histograms, profile);
+}
+
+// One component's pool is explained, and stands for the others.
+function noteOnPools(scopes) {
+  const component = scopes.find((scope) => scope.startsWith("global_") && scope !== "global_global");
+  const explained = scopes.filter((scope) => scope === "global_global" || scope === component);
+  return explained.map((scope) => `${scope} is ${meaningOf(scope)}.`).join(" ");
 }
 
 // One for each run, all on one scale.

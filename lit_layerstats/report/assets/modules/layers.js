@@ -3,7 +3,7 @@
 import { distinct, glossary, scopesAccountedFor, scopesOf, sourcesOf } from "report/data.js";
 import { button, faint, h, link, select, toggle } from "report/dom.js";
 import { layerCharts } from "report/layer-charts.js";
-import { inside, isPlace, isPool, known, pools, shortLabels, trailOf } from "report/scopes.js";
+import { inside, isPlace, isPool, known, meaningOf, pools, shortLabels, trailOf } from "report/scopes.js";
 import { searchBox } from "report/search.js";
 import { chosenFinding } from "report/verdict.js";
 import { chosen, drawn, drawnStatistics, go, isRatio } from "report/view.js";
@@ -40,7 +40,8 @@ function navigation(scope, shown) {
   const below = [...inside(scope).map(oneDown), ...(scope === null ? pools() : [])];
   const children = distinct(below).filter((name) => reached.has(name));
   const labels = shortLabels(children);
-  const path = known.get(scope)?.path;
+  const chipOf = (name, i) => button(`scope ${name}`, labels[i], () => go({ scope: name }), { title: meaningOf(name) });
+  const description = scope && (meaningOf(scope) ?? known.get(scope)?.path);
   return h(
     "div",
     { class: "navigation" },
@@ -49,12 +50,12 @@ function navigation(scope, shown) {
       { class: "row", id: "trail" },
       link("scope", "Whole model", () => go({ scope: null })),
       crumbs,
-      path && h("span", { class: "faint" }, path),
+      description && h("span", { class: "faint" }, description),
     ),
     h(
       "div",
       { class: "row chips", id: "inside" },
-      children.slice(0, MOST_CHIPS).map((name, i) => button(`scope ${name}`, labels[i], () => go({ scope: name }))),
+      children.slice(0, MOST_CHIPS).map(chipOf),
       children.length > MOST_CHIPS && faint(`and ${children.length - MOST_CHIPS} more: search for them`),
     ),
   );

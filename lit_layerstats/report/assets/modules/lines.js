@@ -38,12 +38,14 @@ export function linesChart({
   span = stepSpan(),
   alsoShown = [],
   controls,
+  note,
 }) {
   const columns = lines.map((line) => columnsIn(line, span));
   const values = lines.flatMap((line, n) => columns[n].map((i) => valueAt(line, i)));
   const scale = scaleFor([...values, ...levels.map(([, value]) => value), ...alsoShown], isLog);
   const crosses = lines.flatMap((line) => nonfiniteSteps(line, span));
   const notes = [
+    note,
     !values.length && "Nothing was measured at these steps.",
     crosses.length > 0 && "× marks a sample with NaN or infinite values.",
     scale.hasAbsences && `"none" is a sample with ${lines.find((line) => line.absences).absent}.`,

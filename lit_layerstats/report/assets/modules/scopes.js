@@ -8,6 +8,14 @@ export const known = new Map(
 const names = [...known.keys()];
 
 export const isPool = (scope) => scope === "model" || scope.startsWith("global_");
+
+// The names of the pools don't explain themselves. Null for any other scope.
+export function meaningOf(scope) {
+  if (scope === "model") return "every parameter";
+  if (scope === "global_global") return "all hidden layers together, without their biases";
+  return isPool(scope) ? `the ${scope.replace("global_", "")} parts of all hidden layers together` : null;
+}
+
 const isOwnName = (scope) => /^(module|recorded)\//.test(scope);
 // A part is a layer, what stands outside the layers, or a module or tensor that the user has named.
 const partOf = (scope) => (isOwnName(scope) ? scope : scope.split("/")[0]);
