@@ -12,7 +12,7 @@ export const isPool = (scope) => scope === "model" || scope.startsWith("global_"
 // The names of the pools don't explain themselves. Null for any other scope.
 export function meaningOf(scope) {
   if (scope === "model") return "every parameter";
-  if (scope === "global_global") return "all hidden layers together, without their biases";
+  if (scope === "global_global") return "all hidden layers together (for parameters, without the biases)";
   return isPool(scope) ? `the ${scope.replace("global_", "")} parts of all hidden layers together` : null;
 }
 
