@@ -52,7 +52,10 @@ class Accumulated:
     """Whether the gradients were cleared between all its passes, which had one loss and different batches."""
     is_divided: bool
     """Whether the loss was divided by the number of passes."""
-    is_cleared_by_the_loop: bool
+    leftover: int = 0
+    """Where the loop is known to clear gradients in the middle of a step: the micro-batches that end an epoch."""
+    expected: int = 0
+    """How many micro-batches the loop has been told to accumulate."""
     weight_ratio: float = math.nan
     """Under a mean of means, how many times the heaviest target outweighs the lightest; the ranks' geometric mean."""
     may_be_meant: bool = False
@@ -98,7 +101,7 @@ class MicroBatches(Source):
     def __init__(self, plan: Plan, view: ModelView) -> None:
         super().__init__(plan, view)
         self._counts = self.declare(Merge.MAX, 4)
-        self._is_cleared_by_the_loop = self.declare(Merge.MAX, 1)
+        self._loop = self.declare(Merge.MAX, 2)
         self._keeps_only_the_last = self.declare(Merge.MAX, 1)
         self._log_ratio = self.declare(Merge.SUM, 2)
         self._last_step = -2
@@ -140,7 +143,7 @@ class MicroBatches(Source):
         if self._count == 1 and self.step.loop.micro_batches == 1 and not self._updates_by_hand():
             return
         if own.was_cleared is not False:
-            own.factor = _factor_of(term)
+            own.factor = None if term is None else term.summand.factor
         if own.was_cleared is not False or self._count == 1:
             own.fingerprint = self._fingerprint(term)
         if term is not None and term.kind is Kind.CLASSES and (weights := _weights_of(term)) is not None:
@@ -214,21 +217,23 @@ class MicroBatches(Source):
         self._start_update()
 
     def end_step(self) -> None:
-        if self.step.loop.drops_micro_batches or self._count or self._counts.value is not None:
-            self._is_cleared_by_the_loop.value = np.array([self.step.loop.drops_micro_batches], np.float64)
+        loop = self.step.loop
+        if loop.leftover_micro_batches or self._count or self._counts.value is not None:
+            self._loop.value = np.array([loop.leftover_micro_batches, loop.micro_batches or 0], np.float64)
 
     def result(self, merged: Merged) -> Accumulated | None:
         passes, updates, is_divided, may_be_meant = merged[self._counts].clip(min=0).tolist()
-        is_cleared_by_the_loop = bool(merged[self._is_cleared_by_the_loop][0] > 0)
+        leftover, expected = merged[self._loop].clip(min=0).tolist()
         total, ranks = merged[self._log_ratio].tolist()
-        if passes < 2 and not is_cleared_by_the_loop:
+        if passes < 2 and not leftover:
             return None
         return Accumulated(
             passes=int(passes),
             updates=int(updates),
             keeps_only_the_last=bool(merged[self._keeps_only_the_last][0] > 0),
             is_divided=is_divided > 0,
-            is_cleared_by_the_loop=is_cleared_by_the_loop,
+            leftover=int(leftover),
+            expected=int(expected),
             weight_ratio=math.exp(total / ranks) if ranks and math.isfinite(total) else math.nan,
             may_be_meant=may_be_meant > 0,
         )
@@ -267,14 +272,15 @@ class AccumulationMismatch(BuiltInCheck):
 
     def examine(self, step: SampledStep) -> Detection | None:
         update = step.read(MicroBatches)
-        if update.is_cleared_by_the_loop:
+        if update.leftover:
+            counts = {"that DeepSpeed waits for": update.expected, "that an epoch has left at its end": update.leftover}
             return Detection(
                 "DeepSpeed accumulates across the end of an epoch, where Lightning starts to count anew. So from the "
                 "second epoch on, Lightning clears the gradients in the middle of DeepSpeed's steps, and the "
                 "micro-batches before that point are dropped from training.",
                 advice="Make an epoch a multiple of accumulate_grad_batches, as with limit_train_batches.",
                 source="grad",
-                chart=Chart(is_structural=True),
+                chart=Chart(evidence=bars("the micro-batches of a step", counts)),
             )
         return self._dropped(step, update) or self._unequal(step, update)
 
@@ -335,17 +341,6 @@ class AccumulationMismatch(BuiltInCheck):
 def _checksum(tensor: Tensor) -> Tensor:
     values = even_sample(tensor, _MOST_ELEMENTS).float().nan_to_num(0, 0, 0)
     return (values * torch.arange(len(values), dtype=values.dtype, device=values.device).cos()).sum()
-
-
-def _factor_of(term: LossTerm | None) -> float | None:
-    """What the mean of a term is multiplied by on its way into the loss."""
-    if term is None:
-        return None
-    for summand in term.summand.route():
-        weight = summand.weight if summand.shape == () else None
-        if weight is not None:
-            return None if isinstance(weight.factor, Tensor) else weight.factor
-    return None
 
 
 def _only_the_last_is_kept(passes: list[_Pass]) -> MaybeDeferred | None:

@@ -159,6 +159,8 @@ class Check:
     """The names of the checks whose faults can cause this one. A finding of theirs silences this check."""
     local_causes: tuple[str, ...] = ()
     """Those of `causes` that harm only the layers before their fault, by blocking the gradient."""
+    noted_causes: tuple[str, ...] = ()
+    """The names of the checks whose note says why a healthy run has this check's signs. It silences this check too."""
     suppress_steps = 100
     """For how many steps after its last detection a cause still silences this check."""
     skips_after: tuple[str, ...] = ()

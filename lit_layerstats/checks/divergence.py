@@ -72,6 +72,7 @@ class LossDiverged(BuiltInCheck):
     threshold = 0.6
     collectors = (Graph,)
     causes = (*IN_THE_LOSS, *IN_THE_DATA, "recomputation_mismatch", "stale_gradients", "weights_shrinking")
+    noted_causes = ("unshuffled_data",)
 
     @dataclass
     class State:

@@ -143,9 +143,10 @@ class StaleGradients(BuiltInCheck):
         has_grown = norm > first_norm
         if has_grown:
             message += f" The gradient norm went from {first_norm:.3g} at step {first_step} to {norm:.3g}."
+        by_hand = f"Call {step.words['zero_grad']} before each {step.words['backward']}, for every optimizer."
         return Detection(
             message,
-            advice=f"Call {step.words['zero_grad']} before each {step.words['backward']}, for every optimizer.",
+            advice=step.words.get("clear", by_hand),
             tensor=path,
             source="grad",
             value=norm if has_grown else float(flags.sum()),
@@ -205,6 +206,7 @@ class GradientSpike(BuiltInCheck):
     threshold = 10.0
     cooldown = 10
     causes = (*UNSTABLE, *IN_THE_DATA, "loss_spike")
+    noted_causes = ("unshuffled_data",)
     suppress_steps = 30
 
     @dataclass

@@ -170,7 +170,7 @@ class LossArguments(Source):
         if loss is None or self._passes >= _MOST_PASSES:
             return
         parts = parts_of(loss)
-        suspicions = list(_suspicions(parts, loss.device)) if parts.is_whole else []
+        suspicions = list(_suspicions(parts, loss)) if parts.is_whole else []
         is_read = parts.is_whole and any(map(_is_readable, parts.terms))
         self._passes += bool(suspicions) or is_read
         for each in suspicions:
@@ -244,14 +244,14 @@ def _is_readable(term: LossTerm) -> bool:
     return term.made_by == "LogSoftmax" or term.residuals is not None or term.targets is not None
 
 
-def _suspicions(parts: LossParts, device: torch.device) -> Iterator[_Suspicion]:
+def _suspicions(parts: LossParts, loss: Tensor) -> Iterator[_Suspicion]:
     terms = parts.terms[:_MOST_TERMS]
     if terms and all(map(_has_one_class, terms)) and not parts.other_objectives:
-        yield _Suspicion(Mistake.ONE_CLASS, torch.ones((), dtype=torch.bool, device=device), 1.0)
+        yield _Suspicion(Mistake.ONE_CLASS, torch.ones((), dtype=torch.bool, device=loss.device), 1.0)
         return
     for term in terms:
         if term.kind in _OF_LOG_PROBABILITIES and not term.is_by_hand:
-            yield from _in_log_probabilities(term, parts)
+            yield from _in_log_probabilities(term, parts, loss)
         elif term.kind is Kind.SOFT_CLASSES:
             yield from _in_soft_labels(term, parts)
         elif term.function == "binary_cross_entropy_with_logits":
@@ -270,7 +270,7 @@ def _has_one_class(term: LossTerm) -> bool:
     return bool(shape and shape[saved_value(node, "dim")] == 1)
 
 
-def _in_log_probabilities(term: LossTerm, parts: LossParts) -> Iterator[_Suspicion]:
+def _in_log_probabilities(term: LossTerm, parts: LossParts, loss: Tensor) -> Iterator[_Suspicion]:
     """Only positive values are sure to be no log-probabilities, since a focal loss gives `nll_loss` scaled ones."""
     of_scores, of_probabilities, over_another_dim = _OF_LOG_PROBABILITIES[term.kind]
     maker, _ = origin(term.source)
@@ -294,9 +294,29 @@ def _in_log_probabilities(term: LossTerm, parts: LossParts) -> Iterator[_Suspici
         yield _Suspicion(over_another_dim, is_minimised & is_wrong, float(term.classes), furthest)
         return
     are_probabilities = _are_probabilities(rows)
-    yield _Suspicion(of_probabilities, is_minimised & are_probabilities, float(term.classes), furthest)
+    is_meant = move(_is_absolute_error(term, parts, loss), scores.device)
+    yield _Suspicion(of_probabilities, is_minimised & are_probabilities & ~is_meant, float(term.classes), furthest)
     are_scores = _most((rows.amax(-1) > 0) & (log_sums > _SUM_TOLERANCE)) & ~are_probabilities
     yield _Suspicion(of_scores, is_minimised & are_scores, rows.amax(), furthest)
+
+
+def _is_absolute_error(term: LossTerm, parts: LossParts, loss: Tensor) -> Tensor:
+    """`nll_loss` of probabilities is -p, and a loss that bears wrong labels is 1 - p. Whoever takes the former for a
+    cross-entropy neither adds a constant that lifts it over 0, nor a true cross-entropy of the same logits.
+    """
+    is_not_negative = loss.detach().sum() >= 0
+    if term.kind is not Kind.CLASSES:
+        return torch.zeros_like(is_not_negative)
+    maker, _ = origin(term.source)
+    logits = origin(maker.next_functions[0])[0] if operation(maker) == "Softmax" else maker
+    logarithms = [each.source[0] for each in parts.terms[:_MOST_TERMS] if _is_logarithm(each.source)]
+    if any(logits in islice(nodes_from(node), _MOST_NODES) for node in logarithms):
+        return torch.ones_like(is_not_negative)
+    return is_not_negative & any(map(_adds_a_constant, term.summand.route()))
+
+
+def _adds_a_constant(summand: Summand) -> bool:
+    return summand.operation in ("Add", "Sub", "Rsub") and len(summand.inputs()) == 1
 
 
 def _is_logarithm(edge: Edge) -> bool:

@@ -176,6 +176,7 @@ class LossSpike(BuiltInCheck):
 
     threshold = _THRESHOLD
     causes = (*UNSTABLE, *IN_THE_DATA, "nonfinite", "attention_collapse", "gradient_spike")
+    noted_causes = ("unshuffled_data",)
     suppress_steps = 30
 
     @dataclass

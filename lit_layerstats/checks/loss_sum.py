@@ -114,6 +114,15 @@ class Summand:
             summand._is_weighed = True
         return self._weight
 
+    @property
+    def factor(self) -> float | None:
+        """What its mean or sum is multiplied by on its way into the loss; None unless the host knows that."""
+        for summand in self.route():
+            weight = summand.weight if summand.shape == () else None
+            if weight is not None:
+                return None if isinstance(weight.factor, Tensor) else weight.factor
+        return None
+
 
 def _weight_of_input(output: Summand, weight: Weight, given: Summand) -> Weight | None:
     """One step of the backward pass, which keeps what is the same for all elements as one number."""

@@ -9,6 +9,7 @@ import numpy as np
 from lit_layerstats.checks.base import BuiltInCheck, Detection
 from lit_layerstats.checks.evidence import MOST_BARS, Evidence, bars
 from lit_layerstats.checks.finding import Chart
+from lit_layerstats.checks.loss_form import LossForm
 from lit_layerstats.checks.repetition import BatchFingerprints
 from lit_layerstats.checks.saved_elements import Restored, SavedElements
 from lit_layerstats.checks.step import SampledStep
@@ -30,12 +31,12 @@ class ResumeMismatch(BuiltInCheck):
     starts. No such hook makes them anew, or puts back those that the run began with.
 
     A loss that leaves its level with all that intact may be a new stage on other data, which is a note. It is a finding
-    if nothing speaks of a new stage, as the loader, the optimizer and the rate are as before, or if an attribute that
-    training had changed is back at its starting value.
+    if nothing speaks of a new stage, as the loader, the optimizer, the rate and the loss's terms are as before, or if
+    an attribute that training had changed is back at its starting value.
     """
 
     threshold = 3.0
-    collectors = (SavedElements, UnsavedAttributes, Update, BatchFingerprints)
+    collectors = (SavedElements, UnsavedAttributes, Update, BatchFingerprints, LossForm)
     causes = ("repeated_data",)
 
     @dataclass
@@ -158,6 +159,9 @@ class ResumeMismatch(BuiltInCheck):
         if self.state.lost is not None:
             seen += f" {self.state.lost}, which training had changed and no state dict holds, has started anew."
             advice = "Have it saved: make it a buffer with register_buffer, or return it from get_extra_state."
+        elif step.find(LossForm):
+            terms = "The loss has other terms than before, or weighs them otherwise, which is right in a new stage."
+            return Detection(f"{seen} {terms}", is_note=True)
         elif has_same_data and restored.is_compared.any() and not self.state.notes:
             seen += " The weights, the optimizer, the learning rate and the loader's size are as they were."
             advice = (

@@ -66,6 +66,7 @@ class _Record:
     """How deep in the model that reached."""
     settled: bool = False
     """Whether the fault has been reported, or put down to a cause."""
+    has_note: bool = False
     scopes: list[str] = field(default_factory=list)
     """Those of its findings."""
     readings: dict[str, Readings] = field(default_factory=dict)
@@ -270,7 +271,7 @@ class CheckRunner:
         end.last.lookups.clear()
         found = self._unless_note(running, _as_detection(running.check.conclude(end), end.last))
         self._note_if_run(running, end.last)
-        if found is None or self._has_found(self._causes(running, found)):
+        if found is None or self._has_found(self._causes(running, found)) or self._is_noted(running):
             return None
         return self._report(running, found, end.last, end.step, end.scalars or end.last.scalars)
 
@@ -283,11 +284,16 @@ class CheckRunner:
     def _unless_note(self, running: _Running, found: Detection | None) -> Detection | None:
         if found is None or not found.is_note:
             return found
+        self._records[running.name].has_note = True
         self._on_note(running.name, f"{found.message} {found.advice}".rstrip())
         return None
 
     def _has_found(self, names: Iterable[str]) -> bool:
         return any(self._records[name].scopes for name in names)
+
+    def _is_noted(self, running: _Running) -> bool:
+        causes = () if running.name in self._never_silenced else running.check.noted_causes
+        return any(self._records[name].has_note for name in causes)
 
     def _causes(self, running: _Running, found: Detection) -> tuple[str, ...]:
         if running.name in self._never_silenced:
@@ -307,7 +313,7 @@ class CheckRunner:
         record.step = step.step
         record.place = step.places.get(found.reach or str(found.scope), len(step.places))
         is_proven = record.streak >= check.patience and step.step - record.since >= check.min_steps
-        if record.settled or found.is_suspicion or not (is_proven or found.is_certain):
+        if record.settled or found.is_suspicion or self._is_noted(running) or not (is_proven or found.is_certain):
             return False
         causes = [
             self._records[name]

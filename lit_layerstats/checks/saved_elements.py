@@ -5,15 +5,16 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
+from lit_layerstats.capture.patches import Patch
 from lit_layerstats.checks.elements import element_table, is_readable
 from lit_layerstats.checks.step import FIRST_STEPS
 from lit_layerstats.stats.base import Merge, Merged, Plan, Source
@@ -34,6 +35,9 @@ _MANY_TENSORS = 2000
 _PARAMETERS_WITH_STATE = 12
 # So many weights also have the elements that the run began with, which shows starting weights that are loaded again.
 _WEIGHTS_WITH_START = 48
+
+# The weights are remembered as they were after so many of the latest calls of `load_state_dict`.
+_MOST_LOADS = 4
 
 _START = "starting_elements"
 
@@ -89,6 +93,14 @@ class _Start(NamedTuple):
     elements: MaybeDeferred
 
 
+class _Load(NamedTuple):
+    """The weights' elements just after a plain loop has loaded some, perhaps before it has loaded its watcher."""
+
+    keys: list[int]
+    elements: dict[int, MaybeDeferred]
+    """For each width that a checkpoint may have."""
+
+
 class _Comparison(NamedTuple):
     tensors: int
     """How many tensors the model had."""
@@ -119,6 +131,8 @@ class _Fit:
     resume: _Resume | None = None
     start: _Start | None = None
     is_start_due: bool = False
+    has_stepped: bool = False
+    loads: list[_Load] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -187,6 +201,7 @@ class SavedElements(Source):
         self._fit.resume = None
         self._fit.start = None
         self._fit.is_start_due = not is_resumed
+        self._fit.has_stepped = False
         saved = _unpacked(kept.get(self.name), training) if is_resumed else None
         if saved is None:
             return
@@ -195,7 +210,27 @@ class SavedElements(Source):
             on_loading = self._compare_weights(saved, training)
         start = _unpacked(kept[self.name] | kept[_START], training) if _START in kept else None
         self._fit.resume = _Resume(saved, on_loading, start, has_started=True)
-        self.fruitless = 0.0
+
+    def start_batch(self) -> None:
+        """A plain loop loads its checkpoint within its first step, and may then swap an average of the weights out."""
+        if not self._fit.has_stepped and self.step.loop.loader is None:
+            self.step.taps.attachments.add(Patch(nn.Module, "load_state_dict", self._around_loading))
+
+    def _around_loading(self, load: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        result = load(module, *args, **kwargs)
+        taps = self.step.taps
+        if taps.attachments.is_training_thread():
+            taps.observe(self, lambda: self._keep_load(module))
+        return result
+
+    def _keep_load(self, module: nn.Module) -> None:
+        training = self.step.training
+        if self._fit.has_stepped or set(map(id, training.view.parameters)).isdisjoint(map(id, module.parameters())):
+            return
+        if entries := _weights(training):
+            tensors = [entry.tensor for entry in entries]
+            tables = {width: element_table(tensors, width, self.plan.device) for width in (_ELEMENTS, _FEWER_ELEMENTS)}
+            self._fit.loads = [*self._fit.loads, _Load([entry.key for entry in entries], tables)][-_MOST_LOADS:]
 
     def _resume(self) -> _Resume | None:
         """None once the first steps are over, and for a state that is older than the checkpoint that held it."""
@@ -211,6 +246,9 @@ class SavedElements(Source):
     def before_changes(self, rows: Sequence[int]) -> None:
         resume = self._resume()
         training = self.step.training
+        loads = self._fit.loads
+        self._fit.loads = []
+        self._fit.has_stepped = True
         if self._fit.is_start_due:
             self._fit.is_start_due = False
             self._keep_start(training)
@@ -219,6 +257,8 @@ class SavedElements(Source):
         if not resume.has_read_weights:
             resume.has_read_weights = True
             resume.weights = self._compare_weights(resume.saved, training)
+            for load in loads:
+                resume.on_loading = _closer(resume.on_loading, self._compare_weights(resume.saved, training, load))
             resume.from_start = self._compare_weights(resume.start, training) if resume.start else None
         if resume.settings is None and training.optimizers:  # `watch` may find its optimizer only as that steps.
             resume.settings = _settings_of(training)
@@ -234,17 +274,23 @@ class SavedElements(Source):
             table = element_table([entry.tensor for entry in chosen], _ELEMENTS, self.plan.device)
             self._fit.start = _Start([entry.key for entry in chosen], table)
 
-    def _compare_weights(self, saved: _Saved, training: Training) -> _Comparison | None:
+    def _compare_weights(self, saved: _Saved, training: Training, load: _Load | None = None) -> _Comparison | None:
+        """The weights as they are, or else as they were after `load`."""
         if saved.settings.sharding != _sharding_of(training):
             return None
+        places = {} if load is None else {key: place for place, key in enumerate(load.keys)}
         entries = [entry for entry in _weights(training) if entry.key in saved.places]
-        if not entries:
+        if not entries or (load is not None and any(entry.key not in places for entry in entries)):
             return None
+        then, now = self._then_and_now(saved, entries)
+        if load is not None:
+            chosen = upload([places[entry.key] for entry in entries], self.plan.device)
+            now = apply(lambda table: table[chosen], load.elements[then.shape[1]])
         rows = upload([entry.row for entry in entries], self.plan.device)
         count = len(self.plan.layout.tensors)
         rounding = _ROUNDING if saved.settings.train_mode is None else _ROUNDING_OF_MODES
         compare = partial(_weight_gaps, rows, count, rounding)
-        return _Comparison(count, apply(compare, *self._then_and_now(saved, entries)))
+        return _Comparison(count, apply(compare, then, now))
 
     def _compare_states(self, saved: _Saved, settings: _Settings, training: Training) -> MaybeDeferred | None:
         if (settings.sharding, settings.optimizers) != (saved.settings.sharding, saved.settings.optimizers):
@@ -307,6 +353,13 @@ class SavedElements(Source):
             saved_lr=float(saved_lr) if saved_lr >= 0 else math.nan,
             has_same_schedule=bool(has_same_schedule),
         )
+
+
+def _closer(first: _Comparison | None, second: _Comparison | None) -> _Comparison | None:
+    """Each tensor's smaller gap."""
+    if first is None or second is None or first.tensors != second.tensors:
+        return second or first
+    return _Comparison(first.tensors, apply(torch.minimum, first.gaps, second.gaps))
 
 
 def _key(*parts: object) -> int:

@@ -22,6 +22,14 @@ _LASTING_LONG = 5
 _MOST_HEADS = 16
 # Resizing a mask overshoots its range by less than this.
 _OVERSHOOT = 0.25
+# Noise on targets is no wider than this many times the range of the signal.
+_WIDEST_NOISE = 1.5
+# So many targets are needed for their mean. It is at a bound if it is this many of their standard deviations from it.
+_FEWEST_FOR_A_MEAN = 64
+_AT_A_BOUND = 0.05
+# After this many epochs, or where the loop shows none this many steps, a model may know its targets' noise by heart.
+_FRESH_EPOCHS = 3
+_FRESH_STEPS = 300
 # Soft labels may sum to this many times more or less than 1.
 _SUM_FACTOR = 2.0
 
@@ -112,6 +120,9 @@ class BadTargets(BuiltInCheck):
         has_counted: bool = False
         heads: dict[str, _Head] = field(default_factory=dict)
         reach: _Reach | None = None
+        bounded_count: int = 0
+        bounded_sum: float = 0.0
+        """Of the targets in the latest samples in a row that had many beyond the predictions' range."""
         outliers: int = 0
         """How many samples have had some."""
         markers: int = 0
@@ -141,7 +152,7 @@ class BadTargets(BuiltInCheck):
                 *(_no_distribution(step, term) for term in sampled.terms),
                 self._marker(numbers),
                 self._outliers(numbers),
-                self._lasting("unreachable", next(filter(None, map(_unreachable, numbers)), None)),
+                self._out_of_range(step, numbers),
                 self._too_far(step, numbers),
                 self._unshifted(sampled),
                 *(self._sliver(step, sampled, name) for name in sampled.by_head),
@@ -271,6 +282,32 @@ class BadTargets(BuiltInCheck):
                 )
             break
         return None
+
+    def _out_of_range(self, step: SampledStep, terms: list[TermSample]) -> Detection | None:
+        """Noise may put any number of targets outside the last function's range, as in training on noisy images. The
+        best prediction is their mean, and noise leaves that inside: for all of them, and for any that the model picks.
+        """
+        state = self.state
+        term, sign = next(((term, sign) for term in terms if (sign := _unreachable(term))), (None, None))
+        if term is None or sign is None:
+            state.bounded_count = 0
+            state.bounded_sum = 0.0
+            return self._lasting("unreachable", None) or self._lasting("beyond noise", None)
+        state.bounded_count += len(term.targets)
+        state.bounded_sum += float(term.targets.sum())
+        low, high = BOUNDS[term.ending]
+        mean = state.bounded_sum / state.bounded_count
+        deviation = float(term.targets.std())
+        margin = _AT_A_BOUND * deviation
+        is_off_centre = state.bounded_count >= _FEWEST_FOR_A_MEAN and not low + margin < mean < high - margin
+        epoch, _ = step.position
+        is_fresh = step.age < _FRESH_STEPS if epoch is None else epoch < _FRESH_EPOCHS
+        is_beyond_noise = deviation > _WIDEST_NOISE * (high - low) or (is_fresh and _is_foreseen_outside(term))
+        is_confirmed = self._lasting("beyond noise", sign if is_beyond_noise else None) is not None
+        if not (is_off_centre or is_confirmed):
+            advice = f"That is right if noise alone puts them there. Otherwise: {sign.advice}"
+            sign = replace(sign, advice=advice, is_note=True)
+        return self._lasting("unreachable", sign)
 
     def _too_far(self, step: SampledStep, terms: list[TermSample]) -> Detection | None:
         """An optimizer moves each weight by about its learning rate, however far off the targets are. So large targets
@@ -414,6 +451,19 @@ def _unreachable(term: TermSample) -> Detection | None:
         value=outside,
         chart=Chart(evidence=bars("sampled targets", counts)),
     )
+
+
+def _is_foreseen_outside(term: TermSample) -> bool:
+    """Whether the quarter of the targets with the least predictions, or the greatest, has its mean out of range."""
+    low, high = BOUNDS[term.ending]
+    in_order = term.targets[term.predictions.argsort()]
+    count = max(_FEWEST_VALUES, len(in_order) // 4)
+    if len(in_order) < count:
+        return False
+    least = in_order[:count]
+    greatest = in_order[-count:]
+    errors = 2 / math.sqrt(count)
+    return bool(least.mean() + errors * least.std() < low or greatest.mean() - errors * greatest.std() > high)
 
 
 def _padding_of(term: TermSample) -> tuple[float, float] | None:

@@ -126,7 +126,6 @@ class Ties(Source):
         history.earlier += map(_as_pair, stored.get("tied", ()))
         history.released.update(map(_as_pair, stored.get("released", ())))
         self._pairs = None
-        self.fruitless = 0.0
 
     def before_checkpoint(self, training: Training, kept: dict[str, Any], step: int) -> None:
         history = self._history

@@ -89,7 +89,6 @@ class UnsavedAttributes(Source):
         attributes = _attributes(training.view.inventory)
         shapes = {path: value.shape for path, value in attributes.items() if isinstance(value, Tensor)}
         self.plan.lasting[self.name] = _Starts(shapes, kept.get(self.name, {}) if is_resumed else {})
-        self.fruitless = 0.0
 
     def end_step(self) -> None:
         starts: _Starts | None = self.plan.lasting.get(self.name)

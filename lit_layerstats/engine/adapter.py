@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,12 +30,15 @@ class LoopAdapter:
     """Whether this is the one rank that warns, prints and writes the history."""
     is_in_lockstep = False
     """Whether all ranks are sure to take the same steps. In a loop of the user's own, one may skip a batch."""
-    words: ClassVar[Mapping[str, str]] = {}
-    """How its users write the fixes that findings advise, where that differs from plain PyTorch."""
     patience_seconds = 600.0
     """How long a rank waits to learn whether the others run an engine too."""
     device_of_loss = torch.device("cpu")
     """Where a loss was last seen. The activations are there, even if no parameter is."""
+
+    @property
+    def words(self) -> Mapping[str, str]:
+        """How its users write the fixes that findings advise, where that differs from plain PyTorch."""
+        return {}
 
     def model(self) -> nn.Module:
         raise NotImplementedError

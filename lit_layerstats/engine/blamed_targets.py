@@ -23,6 +23,7 @@ _MOST_NODES = 12
 _AVERAGING = RESHAPES | SELECTIONS | {"Add", "Div", "Mean", "Mul", "Sum"}
 _WITH_REAL_TARGETS = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropyWithLogits")
 _OF_NOTHING = ("divided 0 by 0", "took the mean of no values")
+_NEGATIVE = re.compile(rf"{OF_NEGATIVE_TARGET}, (\S+),")
 _REFUSED = re.compile(r"Target -?\d+ is out of bounds|all elements of target should be between 0 and 1")
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
@@ -70,9 +71,12 @@ def targets_of(loss: Tensor) -> LossTargets | None:
 
 def blaming_targets(finding: Finding, targets: LossTargets | None) -> Finding:
     """The finding of a NaN as `bad_targets`, if no target counted or one was out of range; else unchanged."""
-    if finding.source == "act" and (OF_NO_TARGETS in finding.message or OF_NEGATIVE_TARGET in finding.message):
-        chart = _chart_of_ignored(targets if OF_NO_TARGETS in finding.message else None)
-        return replace(finding, name="bad_targets", chart=chart)
+    if finding.source == "act" and OF_NO_TARGETS in finding.message:
+        return replace(finding, name="bad_targets", chart=_chart_of_ignored(targets))
+    if finding.source == "act" and (negative := _NEGATIVE.search(finding.message)):
+        levels = (("least probability", 0.0), ("greatest probability", 1.0))
+        evidence = bars("the soft labels", {"the target whose log was taken": float(negative[1])}, levels=levels)
+        return replace(finding, name="bad_targets", chart=Chart(evidence=evidence))
     is_unexplained = finding.op is None and finding.tensor is None
     may_be_average = is_unexplained or any(words in finding.message for words in _OF_NOTHING)
     if finding.source != "act" or not may_be_average or targets is None or not targets.are_all_ignored():

@@ -187,6 +187,7 @@ class Engine:
             training = self._adapter.training(self._planner.view, plan.ranks)
             is_resumed = step > self._adapter.first_step
             for source in plan.sources:
+                source.fruitless = 0.0
                 without_gradients(partial(source.start_run, training, self._results.kept, is_resumed=is_resumed))
         with self.guard("attaching the hooks that judge each step"):
             self._attach_standing_hooks()

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -36,10 +36,13 @@ _ONE_RANKS_OWN = (
 
 class _FoundAdapter(TorchAdapter):
     name = "lit-layerstats run"
-    words: ClassVar[Mapping[str, str]] = {
-        "replay": "Look at the loss's code and that step's targets. To have the loss replayed too, attach watch() in "
-        "the script and compute it as loss = watcher.call(function, *arguments)."
-    }
+
+    @property
+    def words(self) -> Mapping[str, str]:
+        return {
+            "replay": "Look at the loss's code and that step's targets. To have the loss replayed too, attach watch() "
+            "in the script and compute it as loss = watcher.call(function, *arguments)."
+        }
 
 
 class FoundWatcher(Watcher):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
@@ -161,14 +161,6 @@ class _TransformersAdapter(TorchAdapter):
     patience_seconds = 600.0
     reduces_gradients = True
     is_in_lockstep = True
-    words: ClassVar = {
-        "replay": "Look at the code between compute_loss and the backward pass.",
-        "clip": "max_grad_norm=1.0",
-        "mixed": "bf16=True with a model that is loaded in float32",
-        "train": "model.train(), and check that no callback or override of train() turns it off",
-        "schedule": "check warmup_steps and lr_scheduler_type against max_steps",
-        "sampler": "the Trainer's own data loader, or split an iterable dataset by rank",
-    }
 
     def __init__(self, args: Any, state: Any, model: Any, optimizer: Any, loggers: list[Any], batches: Any) -> None:
         super().__init__(model, [optimizer], None, loggers)
@@ -183,6 +175,17 @@ class _TransformersAdapter(TorchAdapter):
             self._interval = state.max_steps
             if has_length:
                 self._interval = math.ceil(len(batches) / args.gradient_accumulation_steps)
+
+    @property
+    def words(self) -> Mapping[str, str]:
+        return {
+            "replay": "Look at the code between compute_loss and the backward pass.",
+            "clip": "max_grad_norm=1.0",
+            "mixed": "bf16=True with a model that is loaded in float32",
+            "train": "model.train(), and check that no callback or override of train() turns it off",
+            "schedule": "check warmup_steps and lr_scheduler_type against max_steps",
+            "sampler": "the Trainer's own data loader, or split an iterable dataset by rank",
+        }
 
     def loop_info(self) -> LoopInfo:
         return LoopInfo(

@@ -123,8 +123,8 @@ class LoopInfo:
     """Whether it has been set to train on a batch several times."""
     reloads_loader: bool = False
     """Whether it makes its loader anew for an epoch."""
-    drops_micro_batches: bool = False
-    """Whether it is known to clear gradients in the middle of a step."""
+    leftover_micro_batches: int = 0
+    """How many an epoch has beyond its last whole step, if the loop then clears gradients in the middle of a step."""
     ties: tuple[tuple[str, str], ...] = ()
     """Pairs of paths that had one parameter before the loop configured, wrapped or moved the model."""
 
@@ -203,7 +203,7 @@ class Source:
         self.channels: list[Channel] = []
         self.failed = False
         self.fruitless = 0.0
-        """How many steps it has read in vain, if it has never found anything."""
+        """How many of this run's steps it has read in vain, if it has never found anything."""
         self.clear()
 
     @classmethod

@@ -1,8 +1,10 @@
 """What a loader has been told, read without taking a batch from it."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeGuard
 
+from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -30,7 +32,7 @@ def settings_of(loader: object) -> LoaderSettings:
     """A batch sampler of the user's isn't asked for its length, which it may find by drawing all of its batches."""
     loader = getattr(loader, "base_dataloader", loader) if not getattr(loader, "split_batches", False) else None
     if not isinstance(loader, DataLoader):
-        return LoaderSettings()
+        return LoaderSettings(length=len(loader)) if _is_list_of_batches(loader) else LoaderSettings()
     sampler = loader.batch_sampler
     if getattr(sampler, "split_batches", None) is False:  # Accelerate deals out whole batches of the sampler inside.
         sampler = getattr(sampler, "batch_sampler", None)
@@ -43,6 +45,11 @@ def settings_of(loader: object) -> LoaderSettings:
     batch_size = getattr(sampler, "batch_size", math.nan) if is_plain else math.nan
     is_shuffled = shuffles(loader) is True
     return LoaderSettings(batch_size=batch_size, length=length, workers=loader.num_workers, is_shuffled=is_shuffled)
+
+
+def _is_list_of_batches(loader: Any) -> TypeGuard[list[Any]]:
+    """Lightning takes a list of loaders too."""
+    return isinstance(loader, list) and bool(loader) and isinstance(loader[0], Tensor | tuple | list | Mapping)
 
 
 def shuffles(loader: object) -> bool | None:

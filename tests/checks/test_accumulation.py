@@ -191,5 +191,7 @@ def test_under_transformers_num_items_in_batch_is_right_and_a_model_without_it_i
 
 
 def test_a_loop_that_is_known_to_drop_micro_batches_is_named_at_once():
-    update = Accumulated(0, 0, keeps_only_the_last=False, is_divided=False, is_cleared_by_the_loop=True)
-    assert built.found([built.step(0), built.step(1, results={MicroBatches: update})]) == [(CHECK, 1, "model")]
+    update = Accumulated(0, 0, keeps_only_the_last=False, is_divided=False, leftover=3, expected=4)
+    (finding,) = built.findings_of([built.step(0), built.step(1, results={MicroBatches: update})])
+    assert (finding.name, finding.step, finding.scope) == (CHECK, 1, "model")
+    assert finding.chart.evidence.rows == (("value", (4, 3)),)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, TensorDataset, default_collate
 
@@ -29,6 +30,7 @@ from tests.checks.failures.of_the_data import (
     with_restart,
 )
 from tests.checks.runs import EXHAUSTIVE, SLOW, watched
+from tests.models import monitor, trainer
 from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:lit_layerstats. \\[")
@@ -262,6 +264,18 @@ def test_the_first_batches_after_a_resume_count_only_if_they_are_no_next_epoch(n
     build, until, expected = RESUMES[name]
     steps = 45 if "drifting" in name else 21
     assert said(watched(with_restart(build, **until), steps, **OPTIONS)) == expected
+
+
+@pytest.mark.slow
+def test_a_loader_that_was_passed_to_fit_is_no_replay_at_its_first_reload():
+    loader = drifting().data
+    saver = ModelCheckpoint("saved")
+    for epochs, callbacks in ((1, [saver]), (2, [])):
+        watcher = monitor(**OPTIONS)
+        options = {"max_steps": -1, "max_epochs": epochs, "reload_dataloaders_every_n_epochs": 1}
+        fit = trainer(watcher, *callbacks, enable_checkpointing=bool(callbacks), limit_val_batches=0, **options)
+        fit.fit(drifting(), loader, ckpt_path=saver.best_model_path or None)
+    assert (fit.global_step, said(watcher)) == (80, [])
 
 
 def validated(images, training=IMAGES):

@@ -57,6 +57,16 @@ def test_a_plain_loops_faults_in_its_own_words(case):
         assert found[0].step == 31
 
 
+@pytest.mark.slow
+def test_lightnings_automatic_optimization_is_advised_of_its_hook_for_stale_gradients():
+    task = Task()
+    task.optimizer_zero_grad = lambda *arguments: None
+    watcher = monitor(**QUIET)
+    trainer(watcher, max_steps=5).fit(task, loader())
+    (finding,) = watcher.findings
+    assert "hook optimizer_zero_grad" in finding.advice
+
+
 def test_accumulating_by_hand_is_not_stale():
     def every_third(number, loss, optimizer):
         loss.backward()

@@ -47,6 +47,7 @@ MISTAKES = {
     "nll_loss under a mask": (lambda x: (-gathered(x) * YES).sum() / YES.sum(), "raw scores"),
     "nll_loss with mixup": (lambda x: 0.3 * F.nll_loss(x, LABELS) + 0.7 * F.nll_loss(x, LABELS.roll(1)), "raw scores"),
     "nll_loss of a softmax": (lambda x: F.nll_loss(x.softmax(1), LABELS), "probabilities of 6 classes"),
+    "a sum of such losses": (lambda x: sum([F.nll_loss(x.softmax(1), LABELS)]), "probabilities of 6 classes"),
     "log_softmax over the batch": (lambda x: F.nll_loss(x.log_softmax(0), LABELS), "another dimension"),
     "log_softmax over time": (
         lambda x: F.nll_loss(x.view(3, 4, 6).log_softmax(1).flatten(0, 1), LABELS),
@@ -87,6 +88,9 @@ MEANT = {
     "gathered values": lambda x: F.mse_loss(gathered(x), Y),
     "a margin of gathered scores": lambda x: (gathered(x, LABELS.roll(1)) - gathered(x)).mean(),
     "cross-entropy by hand": lambda x: F.nll_loss(x, LABELS) + x.logsumexp(1).mean(),
+    "an absolute error": lambda x: 2 * (1 + F.nll_loss(x.softmax(1), LABELS)),
+    "an absolute error of each row": lambda x: (1 - gathered(x.softmax(1))).mean(),
+    "a symmetric cross-entropy": lambda x: 0.1 * F.cross_entropy(x, LABELS) + 4 * F.nll_loss(x.softmax(1), LABELS),
     "an expected reward": lambda x: -(gathered(x.softmax(1)) * Y.exp()).mean(),
     "ctc_loss": lambda x: ctc(x.view(3, 4, 6).log_softmax(2).transpose(0, 1)),
     "ctc_loss with priors": lambda x: ctc(x.view(4, 3, 6).log_softmax(2) - SOFT[0].log()),

@@ -162,6 +162,29 @@ def test_weights_that_a_hook_shrinks_after_loading_are_a_note(saved):
     assert "changed after loading" in watcher.notes[CHECK]
 
 
+@pytest.mark.parametrize("watcher_first", [False, slow(True)])
+def test_an_average_that_is_swapped_out_after_loading_is_a_note_and_one_that_is_trained_on_is_found(watcher_first):
+    def load_and_swap(model, optimizer, saved):
+        load_all(model, optimizer, saved)
+        for weight, values in zip(model.parameters(), trained, strict=True):
+            weight.data.copy_(values)
+
+    model = small_net()
+    optimizer = adam(model.parameters())
+    with watching(CHECK, model, optimizer) as watcher:
+        train(model, optimizer, watcher, range(3))
+        of_training = state_of(model, optimizer, watcher)
+        trained = [weight.detach().clone() for weight in model.parameters()]
+        for weight in model.parameters():
+            weight.data.mul_(0.9)
+        swapped = state_of(model, optimizer, watcher)
+    watcher = resumed(swapped, load_and_swap, watcher_first=watcher_first)
+    assert watcher.findings == []
+    assert "swaps an average out" in watcher.notes[CHECK]
+    assert names(resumed(of_training | {"model": swapped["model"]}, watcher_first=watcher_first)) == [CHECK]
+    assert vars(nn.Module)["load_state_dict"].__name__ == "load_state_dict"
+
+
 @pytest.mark.parametrize("part", [slice(1), slice(None)])
 def test_starting_weights_that_are_loaded_again_after_the_checkpoint_are_found(saved, part):
     (finding,) = resumed_with_hook(
@@ -333,6 +356,27 @@ def test_a_loss_that_leaves_its_level_is_a_finding_if_nothing_speaks_of_a_new_st
     watcher = watched(run, 46, checks=only(CHECK)["checks"])
     assert names(watcher) == expected
     assert ("a new stage" in watcher.notes.get(CHECK, "")) == (not expected)
+
+
+class Penalised(Fed):
+    def __init__(self, factor):
+        super().__init__(loader_of(*pictures(160), shuffle=True))
+        self.factor = factor
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        return loss if self.factor is None else loss + self.factor * self.net(batch[0]).exp().mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("earlier_factor", [None, 0.001])
+def test_a_term_that_is_added_or_weighed_more_at_a_resume_is_a_note(earlier_factor):
+    run = Penalised(earlier_factor)
+    run.until_restart = {"max_steps": -1, "max_epochs": 4}
+    run.restarted = partial(Penalised, 5.0)
+    watcher = watched(run, 46, checks=only(CHECK)["checks"])
+    assert watcher.findings == []
+    assert "other terms than before" in watcher.notes[CHECK]
 
 
 @pytest.mark.slow

@@ -5,9 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from lit_layerstats.checks.loss_terms import Kind
+from lit_layerstats.checks.repetition import Batches, BatchFingerprints, Feeding
 from lit_layerstats.checks.target_samples import SampledTargets, Targets, TermSample
+from lit_layerstats.tensors.loaders import LoaderSettings
 from tests.checks import built
 from tests.checks.held_out import dense
 from tests.checks.loops import names, only, trained, under_transformers
@@ -15,17 +18,21 @@ from tests.checks.loops import names, only, trained, under_transformers
 SAMPLED = [*range(10), 49, 99, 149, 199, 249]
 
 
-def found(labels, classes, size=16, *, knows_epochs=True, is_shuffled=None, ranks=1):
+def found(labels, classes, size=16, *, knows_epochs=True, is_shuffled=None, ranks=1, knows_length=True):
     """The steps of the findings in epochs over `labels`, of which each rank reads its own stretch."""
     steps = []
     for number in SAMPLED:
         terms = []
         for rank, own in enumerate(np.array_split(np.asarray(labels, float), ranks)):
-            epoch, index = divmod(number, -(-len(own) // size))
+            length = -(-len(own) // size)
+            epoch, index = divmod(number, length)
             batch = own[index * size : (index + 1) * size]
             facts = {"rank": rank, "is_by_row": True, "has_own_outputs": True}
             terms.append(TermSample(Kind.CLASSES, classes, len(batch), batch, batch.min(), batch.max(), **facts))
-        steps.append(built.step(number, results={Targets: SampledTargets(tuple(terms), is_shuffled)}))
+        results = {Targets: SampledTargets(tuple(terms), is_shuffled)}
+        if knows_length:
+            results[BatchFingerprints] = Batches([], Feeding(batches=1), LoaderSettings(length=length))
+        steps.append(built.step(number, results=results))
         if knows_epochs:
             steps[-1].scalars.epoch[:] = epoch
             steps[-1].scalars.batch_idx[:] = index
@@ -67,6 +74,7 @@ ORDERS = {
     "a class for each batch": (np.repeat(generator().permutation(250), 16), 250, 16),
     "classes in turn": (np.arange(4000) % 1000, 1000, 16),
     "a time series of regimes": (np.repeat(generator().integers(3, size=200), generator().integers(5, 50, 200)), 3, 16),
+    "a long series whose classes go round": (np.arange(40_000) // 500 % 5, 5, 16),
 }
 
 
@@ -74,6 +82,10 @@ ORDERS = {
 @pytest.mark.parametrize("name", ORDERS)
 def test_other_orders_are_silent(name, knows_epochs):
     assert found(*ORDERS[name], knows_epochs=knows_epochs) == []
+
+
+def test_a_short_sorted_stream_is_named_when_it_has_ended():
+    assert found(np.arange(4000) // 1000, 4, knows_length=False) == [249]
 
 
 def test_a_sampler_that_shuffles_clears_the_order():
@@ -94,6 +106,21 @@ def test_in_a_plain_loop_it_is_the_only_finding_although_the_loss_leaps_before_i
     options = {"every_n_train_steps": 50, "sources": ["act", "grad"]}
     watcher = trained(dense(4, 16, 16, 1), F.binary_cross_entropy_with_logits, batches, *checks, **options)
     assert names(watcher) == ["unshuffled_data"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_sorted", "has_loader"), [(False, True), (False, False), (True, True), (True, False)])
+def test_a_time_series_with_long_runs_is_a_note_and_its_rows_sorted_by_label_are_a_finding(is_sorted, has_loader):
+    torch.manual_seed(0)
+    labels = torch.tensor([0, 2, 0, 1, 4, 3, 1, 2, 4, 3, 2, 4, 0, 3, 1]).repeat_interleave(14 * 16)
+    labels = labels.sort().values if is_sorted else labels
+    inputs = torch.randn(len(labels), 5) + 2 * F.one_hot(labels)
+    loader = DataLoader(TensorDataset(inputs, labels), 16)
+    batches = loader if has_loader else zip(inputs.split(16), labels.split(16), strict=True)
+    checks = ("unshuffled_data", "loss_spike", "loss_diverged", "gradient_spike")
+    watcher = trained(dense(5, 16, 16, 5), F.cross_entropy, batches, *checks, sources=["act", "grad"])
+    assert names(watcher) == ["unshuffled_data"] * is_sorted
+    assert ("time series" in watcher.notes.get("unshuffled_data", "")) == (not is_sorted)
 
 
 class Classifier(nn.Module):

@@ -112,6 +112,39 @@ def test_unusual_targets_that_are_meant_are_silent(name):
     assert (watcher.findings, watcher.notes) == ([], {})
 
 
+def test_pixels_under_heavy_noise_are_only_a_note():
+    watcher = run(F.mse_loss, lambda rows: torch.rand(rows, 8) + normal(rows, 8), outputs=8, ending=nn.Sigmoid)
+    assert watcher.findings == []
+    assert "if noise alone" in watcher.notes["bad_targets"]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("targets_of", "expected"),
+    [(lambda x: 0.5 + x, ["bad_targets"]), (lambda x: (4 * x).sigmoid() + torch.randn_like(x), [])],
+)
+def test_targets_around_a_sigmoids_range_are_a_finding_once_the_model_foresees_which_lie_outside(targets_of, expected):
+    batches = [(x, targets_of(x)) for x in torch.randn(200, 32, 4)]
+    net = nn.Sequential(*dense(4, 16, 16, 4), nn.Sigmoid())
+    assert names(trained(net, F.mse_loss, batches, *CHECKS)) == expected
+
+
+@slow
+def test_a_negative_target_of_kl_div_between_samples_is_drawn():
+    targets = [normal(32, 5).softmax(1) for _ in range(13)]
+    targets[12][3, 1] = -0.25
+    net = dense(4, 16, 16, 5)
+    with watching(net, *CHECKS) as (watcher, optimizer):
+        for each in targets:
+            optimizer.zero_grad()
+            loss = watcher.call(lambda x, y: kl(net(x), y), normal(32, 4), each)
+            loss.backward()
+            optimizer.step()
+            watcher.step(loss)
+    (finding,) = watcher.findings
+    assert (finding.name, finding.chart.evidence.rows) == ("bad_targets", (("value", (-0.25,)),))
+
+
 def test_weighted_bags_of_words_are_only_a_note():
     watcher = run(F.cross_entropy, lambda rows: 3 * normal(rows, 9).relu(), outputs=9)
     assert watcher.findings == []

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -94,17 +94,22 @@ def _deepspeed_steps(trainer: Trainer) -> DeepSpeedSteps | None:
     return steps
 
 
-def _drops_micro_batches(trainer: Trainer) -> bool:
+def _reloads_loader(trainer: Trainer) -> bool:
+    """A loader that was passed to `fit` comes again as it is. Only a hook makes one anew."""
+    return bool(trainer.reload_dataloaders_every_n_epochs) and trainer.fit_loop._data_source.is_module()
+
+
+def _leftover_micro_batches(trainer: Trainer) -> int:
     """DeepSpeed accumulates across the end of an epoch, where Lightning starts to count anew.
 
     From then on Lightning clears the gradients in the middle of DeepSpeed's steps. Only ZeRO-2 keeps them elsewhere.
     """
     engine = deepspeed_engine(trainer)
     if engine is None or trainer.current_epoch == 0 or not math.isfinite(trainer.num_training_batches):
-        return False
-    is_uneven = trainer.num_training_batches % trainer.accumulate_grad_batches != 0
+        return 0
+    leftover = int(trainer.num_training_batches) % trainer.accumulate_grad_batches
     has_own_boundaries = getattr(engine, "_is_gradient_accumulation_boundary", None) is not None
-    return is_uneven and not has_own_boundaries and engine.zero_optimization_stage() != 2
+    return 0 if has_own_boundaries or engine.zero_optimization_stage() == 2 else leftover
 
 
 def current_step(trainer: Trainer) -> int:
@@ -235,22 +240,31 @@ class TrainingStepPatch(Patch):
 class LightningAdapter(LoopAdapter):
     name = "LayerStatsMonitor"
     is_in_lockstep = True
-    words: ClassVar = {
-        "clip": "Trainer(gradient_clip_val=1.0)",
-        "mixed": "Trainer(precision='bf16-mixed')",
-        "replay": "Look at the code between the model's calls and the backward pass, or give it to trace_nonfinite.",
-        "zero_grad": "zero_grad() on self.optimizers()",
-        "backward": "self.manual_backward(loss)",
-        "train": "self.train() before Trainer.fit, which keeps the mode that each module has",
-        "schedule": "give it 'interval': 'step' in configure_optimizers, since the default is once an epoch",
-        "sampler": "Trainer(use_distributed_sampler=True), or split an IterableDataset by trainer.global_rank",
-    }
 
     def __init__(self, trainer: Trainer, ties: tuple[tuple[str, str], ...]) -> None:
         self._trainer = trainer
         self._ties = ties
         self.is_global_zero = trainer.is_global_zero
         self._is_deepspeed = is_a(trainer.strategy, "DeepSpeedStrategy")
+
+    @property
+    def words(self) -> Mapping[str, str]:
+        if self._trainer.lightning_module.automatic_optimization:
+            of_the_step = {
+                "clear": "Lightning clears them in the hook optimizer_zero_grad, so see that an override of that hook "
+                "calls optimizer.zero_grad().",
+            }
+        else:
+            of_the_step = {"zero_grad": "zero_grad() on self.optimizers()", "backward": "self.manual_backward(loss)"}
+        return of_the_step | {
+            "clip": "Trainer(gradient_clip_val=1.0)",
+            "mixed": "Trainer(precision='bf16-mixed')",
+            "replay": "Look at the code between the model's calls and the backward pass, or give it to "
+            "trace_nonfinite.",
+            "train": "self.train() before Trainer.fit, which keeps the mode that each module has",
+            "schedule": "give it 'interval': 'step' in configure_optimizers, since the default is once an epoch",
+            "sampler": "Trainer(use_distributed_sampler=True), or split an IterableDataset by trainer.global_rank",
+        }
 
     def model(self) -> nn.Module:
         """FSDP1 may wrap the LightningModule itself, and then only the wrapper knows how it is sharded."""
@@ -281,8 +295,8 @@ class LightningAdapter(LoopAdapter):
             loader=trainer.train_dataloader,
             micro_batches=trainer.accumulate_grad_batches,
             reuses_batches=bool(trainer.overfit_batches),
-            reloads_loader=bool(trainer.reload_dataloaders_every_n_epochs),
-            drops_micro_batches=_drops_micro_batches(trainer),
+            reloads_loader=_reloads_loader(trainer),
+            leftover_micro_batches=_leftover_micro_batches(trainer),
             ties=self._ties,
         )
 
