@@ -64,12 +64,13 @@ class Detection:
         value: The number that was seen. By default the step's value of `key`.
         reference: What that was compared with. By default `limit`.
         step: The finding's step, if that is before the sample.
-        position: That step's epoch and batch, if it is before the previous sample too.
+        position: The epoch and the batch of `step`. The monitor knows them for the steps since the previous sample, so
+            give them only for an older step.
         rank: The rank on which it happened.
         is_certain: Whether it needs no later sample to confirm it.
         causes: The checks whose faults could explain it, where those aren't its check's usual ones.
         began: The step of its first sign, if the check has been waiting since.
-        reach: The deepest scope that it harms, if that lies beyond its own.
+        reach: The last scope that the fault harms, such as "layer_5". Give it only if that scope comes after `scope`.
         is_note: Whether it is true but often meant. Its message is then a line in the closing table and the report, in
             place of the check's earlier note, and it makes no finding.
         is_suspicion: Whether it is too early to tell. It makes no finding however long it lasts, but the symptoms of
@@ -158,7 +159,9 @@ class Check:
     causes: tuple[str, ...] = ()
     """The names of the checks whose faults can cause this one. A finding of theirs silences this check."""
     local_causes: tuple[str, ...] = ()
-    """Those of `causes` that harm only the layers before their fault, by blocking the gradient."""
+    """Some names from `causes`, whose faults block the gradient. Their findings silence this check only in the layers
+    before the fault, since the later layers still get their gradient.
+    """
     noted_causes: tuple[str, ...] = ()
     """The names of the checks whose note says why a healthy run has this check's signs. It silences this check too."""
     suppress_steps = 100

@@ -36,7 +36,9 @@ class Chart:
     is_limit_shared: bool = True
     """False for a limit that comes from the scope's own past, and so says nothing of the other layers."""
     shows: Literal["scope", "tensor", "matrices"] = "scope"
-    """It is "scope" for all of it, "tensor" for the finding's tensor, or "matrices" for no norms and biases."""
+    """Which tensors the statistic covers. "scope" is all tensors of the scope, "tensor" is only the finding's tensor,
+    and "matrices" is the scope without its norms and biases.
+    """
     absent: str | None = None
     """What it means that a scope has no value at a sampled step, if that is the fault."""
     scalars: tuple[str, ...] = ()

@@ -80,12 +80,11 @@ class ValidationMismatch(BuiltInCheck):
         ]
         # Where the first layer wasn't seen in validation, it is taken to get the loader's input there.
         at_the_layer = entries or [(each, validation) for each in _alike(reading.entries, training)]
-        if not all(self._is_apart(*pair) for pair in at_the_layer):
-            return None
-        if self._is_apart(training, validation):
+        is_unmended = all(self._is_apart(*pair) or self._has_other_range(*pair) for pair in at_the_layer)
+        if is_unmended and self._is_apart(training, validation):
             advice = "Scale and normalise the validation data as the training data, with the same statistics."
             return self._apart(training.name, training, validation, advice)
-        if reading.is_sanity_check:
+        if reading.is_sanity_check or not all(self._is_apart(*pair) for pair in at_the_layer):
             return None
         for in_training, in_validation in entries:
             is_one_untouched = _is_untouched(in_training, training) or _is_untouched(in_validation, validation)
@@ -121,6 +120,11 @@ class ValidationMismatch(BuiltInCheck):
     def _is_apart(self, training: Input, validation: Input) -> bool:
         small, large = sorted((training, validation), key=lambda each: each.rms)
         return 0 < self.threshold * small.rms <= large.rms < math.inf and large.smallest_row > small.largest_row
+
+    def _has_other_range(self, training: Input, validation: Input) -> bool:
+        """A shift on the way to the first layer, as from bytes to -1 to 1, hides a wrong scale from the rms."""
+        small, large = sorted(float(each.highest.max() - each.lowest.min()) for each in (training, validation))
+        return self.threshold * small < large
 
 
 def _is_untouched(entry: Input, loaded: Input) -> bool:
