@@ -110,7 +110,7 @@ def test_the_loss_of_a_double_softmax_lies_between_a_guess_and_the_least_that_it
     trained(net, F.cross_entropy, batches, "double_softmax", **STORED)
     page = show("run")
     best = F.cross_entropy(torch.eye(10), torch.arange(10)).item()
-    levels = {f"a guess among 10 classes {math.log(10):.4g}", f"the least that it can reach {best:.4g}"}
+    levels = {f"a guess among 10 classes: {math.log(10):.4g}", f"the least that it can reach: {best:.4g}"}
     assert levels <= set(labels(page, "Evidence: loss"))
     assert numbers(page, "the greatest probability").value.tolist() == pytest.approx([math.exp(-best), 1])
 
@@ -169,7 +169,7 @@ def test_a_users_check_draws_what_its_collector_read_also_before_a_resume(show):
             state = watcher.state_dict()
     page = show("run")
     assert numbers(page, "Evidence: LargestInput").value.tolist() == sizes
-    assert "limit 50" in labels(page, "Evidence: LargestInput")
+    assert "limit: 50" in labels(page, "Evidence: LargestInput")
     assert "resume" in figure(page, "Evidence: LargestInput").inner_text()
     assert page.locator(".explanation").count() == 0
 
@@ -238,7 +238,7 @@ def test_a_picture_is_bounded_whatever_it_is_given():
 @pytest.mark.parametrize(("limit", "is_drawn"), [(0.5, True), (2.0, False)])
 def test_a_limit_that_no_charted_sample_crosses_is_not_drawn(show, limit, is_drawn):
     page = show(with_a_chart(Chart(source="weight", statistic="rms", limit=limit, bad="high")))
-    assert (f"limit {limit:g}" in labels(page, "Evidence: weight rms")) == is_drawn
+    assert (f"limit: {limit:g}" in labels(page, "Evidence: weight rms")) == is_drawn
     assert ("don't show the number that crossed" in page.inner_text("#verdict")) != is_drawn
 
 

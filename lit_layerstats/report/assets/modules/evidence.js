@@ -74,7 +74,7 @@ function drawBars(element, readout, { columns, rows, levels }) {
   function levelLabel([label, level]) {
     const place = percent(level);
     const style = place > 50 ? `text-align: right; padding-right: ${100 - place}%` : `padding-left: ${place}%`;
-    return h("span", { class: "level-label", style }, `${label} ${short(level)}`);
+    return h("span", { class: "level-label", style }, `${label}: ${short(level)}`);
   }
   const groups = columns.map((label, i) => [
     h("span", { class: "label" }, label),

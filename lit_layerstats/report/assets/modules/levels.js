@@ -46,7 +46,7 @@ export function paintLevels(canvas, levels, place, markedSteps = []) {
   const { context, toX, toY, width, height } = canvas;
   const shown = levels
     .filter(([, value]) => place(value) !== null)
-    .map(([label, value]) => ({ text: `${label} ${short(value)}`, y: toY(place(value)) }));
+    .map(([label, value]) => ({ text: `${label}: ${short(value)}`, y: toY(place(value)) }));
   if (!shown.length) return;
   Object.assign(context, { strokeStyle: colours().text, lineWidth: 1 });
   context.setLineDash([8, 4]);
