@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, dataloader
 
 from lit_layerstats.capture.patches import Patch
 from lit_layerstats.checks.base import BuiltInCheck, Detection
@@ -23,7 +23,7 @@ from lit_layerstats.checks.step import FIRST_STEPS, SampledStep
 from lit_layerstats.stats.base import Merge, Merged, Plan
 from lit_layerstats.summary.deferred import MaybeDeferred, apply, concatenate
 from lit_layerstats.tensors.fingerprints import Contents, contents_of, fingerprint
-from lit_layerstats.tensors.loaders import LoaderSettings, settings_of
+from lit_layerstats.tensors.loaders import LoaderSettings, settings_of, settings_of_iterator
 from lit_layerstats.tensors.model_view import ModelView
 from lit_layerstats.tensors.training import Training
 
@@ -69,6 +69,8 @@ class Feeding(NamedTuple):
     reloads_loader: float = False
     may_be_other_data: float = True
     """False if the loader shuffles as many batches, of the same size, as the one that the checkpoint was saved with."""
+    epoch_length: float = 0
+    """In batches, also of a loader that was begun before the monitor came. 0 if it isn't known."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class _Fit:
     """Of the last batch."""
     loader: LoaderSettings = field(default_factory=LoaderSettings)
     loader_starts: int = 0
+    epoch_length: float = 0
     saved_size: list[float] | None = None
     """The batch size and the length of the loader before a resume."""
 
@@ -118,6 +121,7 @@ class BatchFingerprints(BatchSource):
         self._calls: list[MaybeDeferred | None] = []
         self._storages: list[weakref.ref[Any]] = []
         self._begun: list[LoaderSettings] = []
+        self._drawn_from: list[LoaderSettings] = []
         self._rows: set[int] = set()
         self._batches = 0
         self._used = 0
@@ -135,12 +139,20 @@ class BatchFingerprints(BatchSource):
     def start_batch(self) -> None:
         if self.step.loop.loader is None and self._fit.steps < FIRST_STEPS:
             self.step.taps.attachments.add(Patch(DataLoader, "__iter__", self._around_loader_start))
+            if not self._fit.epoch_length and (iterators := getattr(dataloader, "_BaseDataLoaderIter", None)):
+                self.step.taps.attachments.add(Patch(iterators, "__next__", self._around_next_batch))
 
     def _around_loader_start(self, start: Any, loader: Any) -> Any:
         taps = self.step.taps
         if taps.attachments.is_training_thread() and len(self._begun) < _MOST_LOADERS:
             taps.observe(self, lambda: self._begun.append(settings_of(loader)))
         return start(loader)
+
+    def _around_next_batch(self, draw: Any, iterator: Any) -> Any:
+        taps = self.step.taps
+        if taps.attachments.is_training_thread() and len(self._drawn_from) < _MOST_LOADERS:
+            taps.observe(self, lambda: self._drawn_from.append(settings_of_iterator(iterator)))
+        return draw(iterator)
 
     def read(self, batch: object) -> None:
         most = _MOST_BATCHES if self._fit.steps < FIRST_STEPS else _MOST_LATER_BATCHES
@@ -201,6 +213,7 @@ class BatchFingerprints(BatchSource):
             loader_starts=fit.loader_starts,
             reloads_loader=loop.reloads_loader,
             may_be_other_data=loop.reloads_loader or fit.size is None or fit.size != fit.saved_size,
+            epoch_length=fit.epoch_length,
         )
         self._feeding.value = np.array(feeding, np.float64)
         self._loader.value = np.array([-math.inf if math.isnan(each) else each for each in fit.loader], np.float64)
@@ -212,6 +225,8 @@ class BatchFingerprints(BatchSource):
         elif fitting := [each for each in self._begun if self._may_feed(each)]:
             self._fit.loader = min(fitting, key=lambda each: math.inf if math.isnan(each.length) else each.length)
             self._fit.loader_starts += 1
+        loaders = [self._fit.loader, *(each for each in self._drawn_from if each.batch_size in self._rows)]
+        self._fit.epoch_length = next((each.length for each in loaders if each.length > 0), self._fit.epoch_length)
 
     def _may_feed(self, loader: LoaderSettings) -> bool:
         return loader.batch_size in self._rows or loader.length == 1 or math.isnan(loader.batch_size)

@@ -224,11 +224,11 @@ class UnshuffledData(BuiltInCheck):
 def _epochs_after(step: SampledStep) -> float | None:
     epoch, index = step.position
     batches = step.find(BatchFingerprints)
-    if batches is None or math.isnan(batches.loader.length):
+    if batches is None or not batches.feeding.epoch_length:
         return epoch + 1 if epoch else None
     if epoch is None or index is None:
-        return (step.age + 1) * batches.feeding.batches / batches.loader.length
-    return epoch + (index + 1) / batches.loader.length
+        return (step.age + 1) * batches.feeding.batches / batches.feeding.epoch_length
+    return epoch + (index + 1) / batches.feeding.epoch_length
 
 
 def _is_jump(before: list[float], after: list[float]) -> bool:

@@ -47,6 +47,17 @@ def settings_of(loader: object) -> LoaderSettings:
     return LoaderSettings(batch_size=batch_size, length=length, workers=loader.num_workers, is_shuffled=is_shuffled)
 
 
+def settings_of_iterator(iterator: object) -> LoaderSettings:
+    """For a `DataLoader` that was begun unseen. Its iterator shows only the size and the number of its batches."""
+    sampler: Any = getattr(iterator, "_index_sampler", None)
+    if type(sampler) is not BatchSampler:
+        return LoaderSettings()
+    try:
+        return LoaderSettings(batch_size=sampler.batch_size, length=len(sampler) or math.nan)
+    except (TypeError, NotImplementedError):  # A stream, or an endless sampler.
+        return LoaderSettings()
+
+
 def _is_list_of_batches(loader: Any) -> TypeGuard[list[Any]]:
     """Lightning takes a list of loaders too."""
     return isinstance(loader, list) and bool(loader) and isinstance(loader[0], Tensor | tuple | list | Mapping)

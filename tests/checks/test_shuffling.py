@@ -31,7 +31,7 @@ def found(labels, classes, size=16, *, knows_epochs=True, is_shuffled=None, rank
             terms.append(TermSample(Kind.CLASSES, classes, len(batch), batch, batch.min(), batch.max(), **facts))
         results = {Targets: SampledTargets(tuple(terms), is_shuffled)}
         if knows_length:
-            results[BatchFingerprints] = Batches([], Feeding(batches=1), LoaderSettings(length=length))
+            results[BatchFingerprints] = Batches([], Feeding(batches=1, epoch_length=length), LoaderSettings())
         steps.append(built.step(number, results=results))
         if knows_epochs:
             steps[-1].scalars.epoch[:] = epoch
@@ -116,10 +116,12 @@ def test_a_time_series_with_long_runs_is_a_note_and_its_rows_sorted_by_label_are
     labels = labels.sort().values if is_sorted else labels
     inputs = torch.randn(len(labels), 5) + 2 * F.one_hot(labels)
     loader = DataLoader(TensorDataset(inputs, labels), 16)
-    batches = loader if has_loader else zip(inputs.split(16), labels.split(16), strict=True)
+    batches = iter(loader) if has_loader else zip(inputs.split(16), labels.split(16), strict=True)
     checks = ("unshuffled_data", "loss_spike", "loss_diverged", "gradient_spike")
     watcher = trained(dense(5, 16, 16, 5), F.cross_entropy, batches, *checks, sources=["act", "grad"])
     assert names(watcher) == ["unshuffled_data"] * is_sorted
+    if is_sorted and has_loader:  # Its length shows, although it was begun before the watcher was made.
+        assert watcher.findings[0].step == 49
     assert ("time series" in watcher.notes.get("unshuffled_data", "")) == (not is_sorted)
 
 

@@ -117,6 +117,7 @@ def test_only_two_numbers_a_step_are_read_back_between_logged_steps(monkeypatch)
     plain = reads_of_values() + 2 * 3
     # These read numbers that are on the host anyway. tests/device holds them to no wait.
     on_the_host = ("bad_targets", "bad_inputs", "unshuffled_data", "loss_mismatch", "accumulation_mismatch")
+    on_the_host += ("resume_mismatch",)
     options = {"record_every_step": True, "checks": dict.fromkeys(on_the_host, False)}
     assert reads_of_values(full_monitor(**options)) == plain
     add = Pool.add
