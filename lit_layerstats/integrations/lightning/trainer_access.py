@@ -94,7 +94,7 @@ def _deepspeed_steps(trainer: Trainer) -> DeepSpeedSteps | None:
     return steps
 
 
-def _reloads_loader(trainer: Trainer) -> bool:
+def _reloads_loader(trainer: Any) -> bool:
     """A loader that was passed to `fit` comes again as it is. Only a hook makes one anew."""
     return bool(trainer.reload_dataloaders_every_n_epochs) and trainer.fit_loop._data_source.is_module()
 
