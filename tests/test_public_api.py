@@ -99,6 +99,15 @@ def test_importing_loads_nothing_heavy_beyond_what_lightning_does():
     assert not loaded & {"hydra", "pandas", "pyarrow", "numba", "triton", "transformers"}
 
 
+def test_reading_and_comparing_histories_loads_no_torch():
+    history = Path(__file__).with_name("release") / "975d772" / "history"
+    code = (
+        "import sys; from lit_layerstats import compare_runs, load_history, load_scalars; run = sys.argv[1]; "
+        "load_history(run); load_scalars(run); compare_runs(run, run); print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, history], text=True).split() == ["False"]
+
+
 def test_every_loop_takes_the_monitors_arguments_with_its_defaults():
     parameters = inspect.signature(lit_layerstats.LayerStatsMonitor).parameters
     assert {f.name: f.default for f in dataclasses.fields(Settings)} == {n: p.default for n, p in parameters.items()}

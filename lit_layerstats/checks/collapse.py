@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_layerstats._scopes import MODULE
 from lit_layerstats.checks.agreement import Agreements
 from lit_layerstats.checks.base import AT_THE_START, FADING, BuiltInCheck, Detection
 from lit_layerstats.checks.evidence import bars
@@ -20,7 +21,6 @@ from lit_layerstats.checks.loss import Graph
 from lit_layerstats.checks.pace import pace_advice
 from lit_layerstats.checks.step import SampledStep
 from lit_layerstats.layout import Layout, Scope
-from lit_layerstats.layout.types import MODULE
 from lit_layerstats.stats.attn import Attn
 from lit_layerstats.stats.base import Accumulator, Merge, Merged, Plan, Reading, Source
 from lit_layerstats.stats.passes import Outcome, Pass, main_tensor

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from lit_layerstats._scopes import is_within
 from lit_layerstats.capture import autograd
 from lit_layerstats.capture.patches import is_in_graph_task
 from lit_layerstats.checks.base import BuiltInCheck, Detection
@@ -22,7 +23,6 @@ from lit_layerstats.checks.elements import fixed_elements, is_readable
 from lit_layerstats.checks.evidence import Evidence, bars, grid
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.step import SampledStep
-from lit_layerstats.layout.types import is_within
 from lit_layerstats.stats.base import Merge, Merged, Plan, Source
 from lit_layerstats.stats.passes import main_tensor
 from lit_layerstats.stats.snapshot import Flags, Floats

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from lit_layerstats._scopes import MODULE
 from lit_layerstats.layout import Layout, words
-from lit_layerstats.layout.types import MODULE
 from lit_layerstats.stats.activations import Act
 from lit_layerstats.stats.base import Merged
 from lit_layerstats.stats.parameters import Update

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from lit_layerstats._scopes import is_within
 from lit_layerstats.capture.modules import own_children
 from lit_layerstats.checks.base import BuiltInCheck, Detection
 from lit_layerstats.checks.elements import element_table, is_readable
@@ -16,7 +17,6 @@ from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.step import SampledStep
 from lit_layerstats.layout import Inventory, words
 from lit_layerstats.layout.inventory import ties_of, without_wrappers
-from lit_layerstats.layout.types import is_within
 from lit_layerstats.stats.base import Merge, Merged, Plan, Source
 from lit_layerstats.summary.deferred import apply
 from lit_layerstats.tensors.model_view import ModelView

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_layerstats._scopes import is_within
 from lit_layerstats.capture.autograd import has_gradient_hooks
 from lit_layerstats.capture.patches import noting_compiled_calls, paused
 from lit_layerstats.checks.finding import Finding
@@ -17,7 +18,6 @@ from lit_layerstats.checks.nonfinite import tensors_of
 from lit_layerstats.engine.blamed_targets import LossTargets
 from lit_layerstats.engine.keeping import KeptCall
 from lit_layerstats.layout import Layout
-from lit_layerstats.layout.types import is_within
 from lit_layerstats.sandbox.nonfinite import Trace, trace
 from lit_layerstats.sandbox.origin import Birthplace, Origin, finding_of
 from lit_layerstats.sandbox.sandbox import CollectiveReached, StepReached

@@ -12,13 +12,13 @@ from enum import IntEnum
 import numpy as np
 import pandas as pd
 
+from lit_layerstats._scopes import MODULE, OUTER_DEPTHS, is_within
 from lit_layerstats.history import differences
 from lit_layerstats.history.comparison import LENGTH, Comparison, Difference, some_of
 from lit_layerstats.history.differences import ComparedRun, Pairing, Pairs
 from lit_layerstats.history.format import About, differing_settings, merge_orders
 from lit_layerstats.history.frames import Catalog, Flags, Ints, Series
 from lit_layerstats.history.reader import Reader
-from lit_layerstats.layout.types import MODULE, OUTER_DEPTHS, is_within
 
 # Why rows were left out of a comparison.
 _NOISE = "tensors whose gradient is rounding noise in both runs"

@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from lit_layerstats._scopes import MODULE
 from lit_layerstats.history.format import COLLECTOR_SOURCES, HISTOGRAM_STATISTICS, LABELS, OWN_SCALARS
 from lit_layerstats.history.frames import (
     OUTPUT_SOURCES,
@@ -26,7 +27,6 @@ from lit_layerstats.history.frames import (
     union,
 )
 from lit_layerstats.history.reader import Reader, Selection
-from lit_layerstats.layout.types import MODULE
 
 # A finding may add these sources at a step of which nothing else is kept.
 _MAY_BE_CITED = (*COLLECTOR_SOURCES, "attn", "routing")

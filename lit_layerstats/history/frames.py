@@ -11,10 +11,10 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lit_layerstats._scopes import OUTER_DEPTHS
 from lit_layerstats.history.format import LABELS, OWN_SCALARS, STATISTICS, Kind, detail_of
 from lit_layerstats.history.pivoting import HistoryFrame
 from lit_layerstats.history.reader import ALL_STEPS, LABEL_TYPES, Reader, Selection, Steps, factorize
-from lit_layerstats.layout.types import OUTER_DEPTHS
 
 OUTPUT_SOURCES = ("act", "act_grad", "attn", "routing", "logits", "recorded", "spread")
 """Those that describe the passes, and not parameters."""

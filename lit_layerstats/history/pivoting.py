@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lit_layerstats.layout.types import OUTER_DEPTHS
+from lit_layerstats._scopes import OUTER_DEPTHS
 
 
 class HistoryFrame(pd.DataFrame):

@@ -7,6 +7,7 @@ from typing import Literal
 
 from torch import nn
 
+from lit_layerstats._scopes import OUTER_DEPTHS
 from lit_layerstats.layout import words
 from lit_layerstats.layout.arrangement import Arrangement
 from lit_layerstats.layout.keys import shared_start
@@ -14,7 +15,6 @@ from lit_layerstats.layout.outer import copies_among, find_middles, find_network
 from lit_layerstats.layout.patterns import Overrides
 from lit_layerstats.layout.stacks import MAJOR_FRACTION, pattern_of, siblings_in
 from lit_layerstats.layout.tree import Leaf, Node, widths_of
-from lit_layerstats.layout.types import OUTER_DEPTHS
 
 _MOST_NAMES = 5
 

@@ -7,12 +7,13 @@ from itertools import pairwise
 
 from torch import nn
 
+from lit_layerstats._scopes import MODULE, OUTER_DEPTHS
 from lit_layerstats.layout import words
 from lit_layerstats.layout.blocks import Block
 from lit_layerstats.layout.inventory import Inventory
 from lit_layerstats.layout.keys import UniqueNames, legal_name
 from lit_layerstats.layout.tree import Leaf, Node
-from lit_layerstats.layout.types import MODULE, OUTER_DEPTHS, Detail, Layout, OutputInfo, Scope, TensorInfo
+from lit_layerstats.layout.types import Detail, Layout, OutputInfo, Scope, TensorInfo
 
 COMPONENTS = ("attention", "mlp", "norm", "router", "conv", "ssm", "recurrent", "adapter", "other")
 _SSM_PARAMETERS = frozenset({"A_log", "dt_bias", "dt_proj", "log_dt"})

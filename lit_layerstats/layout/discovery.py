@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
+from lit_layerstats._scopes import ATTENTION
 from lit_layerstats.layout.ambiguities import find_ambiguities
 from lit_layerstats.layout.arrangement import Arrangement, arrange
 from lit_layerstats.layout.blocks import Stack, matching_nodes, stacks_from_components, stacks_from_layers
@@ -20,7 +21,7 @@ from lit_layerstats.layout.keys import UniqueNames, legal_name, shared_length
 from lit_layerstats.layout.outer import choose_modules, module_outputs, outer_scopes
 from lit_layerstats.layout.patterns import Overrides, find_matches
 from lit_layerstats.layout.tree import Leaf, Node, build_tree
-from lit_layerstats.layout.types import ATTENTION, Layout, OutputInfo, TensorInfo
+from lit_layerstats.layout.types import Layout, OutputInfo, TensorInfo
 from lit_layerstats.layout.words import Shape
 
 _ROLE_SUFFIX = re.compile(r"\.(weight|bias)$")

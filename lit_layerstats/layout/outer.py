@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 
 from torch import nn
 
+from lit_layerstats._scopes import ATTENTION, MODULE
 from lit_layerstats.layout import words
 from lit_layerstats.layout.arrangement import Arrangement
 from lit_layerstats.layout.blocks import Stack
@@ -13,7 +14,7 @@ from lit_layerstats.layout.keys import UniqueNames, legal_name, shared_length
 from lit_layerstats.layout.patterns import find_matches
 from lit_layerstats.layout.stacks import MOST_BRANCHES
 from lit_layerstats.layout.tree import Leaf, Node, widths_of_matrix
-from lit_layerstats.layout.types import ATTENTION, MODULE, OutputInfo
+from lit_layerstats.layout.types import OutputInfo
 
 _ROLES = words.NETWORK | words.OPPONENT | words.TEACHER
 _SOURCE = frozenset({"source", "src"})

@@ -12,18 +12,11 @@ from numpy.typing import NDArray
 from tabulate import tabulate
 
 from lit_layerstats._pickle_migration import public
+from lit_layerstats._scopes import MODULE
 from lit_layerstats.layout.words import split_path
 
 Detail = Literal["global", "layer", "tensor"]
 DETAILS: tuple[Detail, ...] = ("global", "layer", "tensor")
-MODULE = "module/"
-ATTENTION = "attention"
-# Where the outer scopes are listed; the hidden layers stand at 0.
-OUTER_DEPTHS = {"embedding": -1, ATTENTION: 1, "final_norm": 1, "head": 2, "other": 3}
-
-
-def is_within(path: str, module: str) -> bool:
-    return not module or path == module or path.startswith(f"{module}.")
 
 
 def check_detail(detail: object) -> Detail:

@@ -8,11 +8,11 @@ from typing import Any
 
 import fsspec
 
+from lit_layerstats._scopes import MODULE
 from lit_layerstats.checks import Finding
 from lit_layerstats.engine.pipeline import Run, Sink
 from lit_layerstats.layout import Layout, format_key
 from lit_layerstats.layout.keys import legal_name
-from lit_layerstats.layout.types import MODULE
 from lit_layerstats.sinks.services import services_of, wandb_runs_of
 from lit_layerstats.stats.snapshot import Snapshot
 

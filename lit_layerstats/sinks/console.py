@@ -14,12 +14,12 @@ from torch import nn
 
 from lit_layerstats._failures import warn_again
 from lit_layerstats._pages import where_to_read
+from lit_layerstats._scopes import MODULE
 from lit_layerstats._wording import counted
 from lit_layerstats.checks import Finding
 from lit_layerstats.engine.early_findings import fault_of
 from lit_layerstats.engine.pipeline import Run, Sink
 from lit_layerstats.engine.results import Results
-from lit_layerstats.layout.types import MODULE
 from lit_layerstats.stats.snapshot import Floats, Snapshot, rows_by_name
 
 _COLUMNS = (

@@ -9,9 +9,9 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_layerstats._scopes import is_within
 from lit_layerstats.capture.function_hooks import may_take_fast_path
 from lit_layerstats.layout import OutputInfo, Scope
-from lit_layerstats.layout.types import is_within
 from lit_layerstats.stats import attention_scores as calls
 from lit_layerstats.stats.attention_scores import Scores, SoftmaxFinder, by_head
 from lit_layerstats.stats.base import Accumulator, Merge, Merged, Plan, Reading, Source

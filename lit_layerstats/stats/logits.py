@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_layerstats._scopes import is_within
 from lit_layerstats.layout import Layout, Scope, weight_owner, words
-from lit_layerstats.layout.types import is_within
 from lit_layerstats.stats.base import Accumulator, Merge, Merged, Plan, Pools, Reading, Source
 from lit_layerstats.stats.passes import Pass, main_tensor
 from lit_layerstats.stats.snapshot import Snapshot, SourceStats

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lit_layerstats.layout.types import is_within
+from lit_layerstats._scopes import is_within
 from lit_layerstats.stats.base import Merge, Merged, Plan, Reading, Request, Source
 from lit_layerstats.stats.passes import Pass, argument_names, main_tensor
 from lit_layerstats.summary.deferred import defer_move

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_layerstats._scopes import is_within
 from lit_layerstats.layout import Scope, words
 from lit_layerstats.layout.components import find_moe_layers
-from lit_layerstats.layout.types import is_within
 from lit_layerstats.stats.base import Accumulator, Merge, Merged, Plan, Reading, Source
 from lit_layerstats.stats.passes import Pass, main_tensor
 from lit_layerstats.stats.snapshot import Floats, Snapshot, SourceStats

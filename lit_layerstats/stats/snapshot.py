@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lit_layerstats._scopes import MODULE
 from lit_layerstats.layout import format_key
-from lit_layerstats.layout.types import MODULE, Detail, Layout, Scope
+from lit_layerstats.layout.types import Detail, Layout, Scope
 from lit_layerstats.summary import HISTOGRAM_STATISTICS, STATISTICS, WIDTH, HostGroups, statistics_of_columns
 from lit_layerstats.summary.buckets import BucketCounts
 
