@@ -10,6 +10,8 @@ from lit_layerstats.checks.loss import Graph, LossGraph
 from tests.checks.built import findings_of, found, step
 from tests.checks.runs import Run, findings, mlp, transformer, with_batches
 
+pytestmark = pytest.mark.slow
+
 
 def graph(cross_entropy=math.nan, *, is_hidden=False):
     return {Graph: LossGraph(None, None, cross_entropy, 32, False, False, is_hidden, is_hidden, is_hidden)}
@@ -80,7 +82,6 @@ def test_a_hidden_loss_is_a_cross_entropy_if_it_predicts_the_models_tokens_no_wo
     assert [name for name, *_ in found(rebound(start, graph(is_hidden=True)), checks={"loss_spike": False})] == names
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:lit_layerstats. `act` and `act_grad` can")
 @pytest.mark.parametrize("kind", [mlp, pytest.param(transformer, marks=pytest.mark.exhaustive)])
 def test_a_run_that_is_compiled_whole_gets_the_same_finding(kind):

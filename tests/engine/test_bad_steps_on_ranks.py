@@ -37,7 +37,7 @@ from tests.engine.bad_runs import (
 from tests.models import with_warnings
 from tests.ranks import run_on_ranks
 
-pytestmark = pytest.mark.filterwarnings(r"ignore:lit_layerstats. \[")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings(r"ignore:lit_layerstats. \[")]
 SKIP = {"skip_on": ["nonfinite"]}
 
 
@@ -67,7 +67,6 @@ def test_under_ddp_the_rank_with_the_fault_replays_alone_and_the_other_learns_of
     assert (first[2], second[2]) == (first[3], second[3])
 
 
-@pytest.mark.slow
 def test_under_fsdp_one_rank_gives_up_its_replay_and_names_the_setting():
     first, second = run_on_ranks(on_two_ranks, 2, "fsdp2", "forward", {})
     (finding,) = first[0]
@@ -76,7 +75,6 @@ def test_under_fsdp_one_rank_gives_up_its_replay_and_names_the_setting():
     assert (first[2], second[2]) == (first[3], second[3])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sharding", ["ddp", "fsdp2"])
 @pytest.mark.parametrize(("fault", "option"), [("forward", "stop_on"), ("backward", "skip_on")])
 def test_all_ranks_drop_a_step_that_is_bad_on_one(sharding, fault, option):
@@ -97,7 +95,6 @@ def lightning_on_two_ranks():
     return watcher.findings, ending == lightning_fit(data, None, **options)[1]
 
 
-@pytest.mark.slow
 def test_under_lightnings_ddp_both_ranks_end_as_without_us():
     for findings, is_same in run_on_ranks(lightning_on_two_ranks, 2):
         assert assert_explained(findings, "forward").rank == 1
@@ -117,7 +114,6 @@ def own_check_on_rank_1():
     return [finding.name for finding in seen]
 
 
-@pytest.mark.slow
 def test_a_finding_of_one_rank_alone_raises_its_alert_there():
     assert run_on_ranks(own_check_on_rank_1, 2) == [["everywhere"], ["only_here"]]
 
@@ -168,7 +164,6 @@ def the_one_finding(ranks):
     return finding
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, SKIP], ids=["default", "skip"])
 @pytest.mark.parametrize("bad", [([0], []), ([], [14]), ([], [15]), ([13], [13]), ([13, 15], [11, 12, 14])], ids=str)
 def test_a_fault_is_one_finding_and_one_alert_whichever_ranks_and_steps_have_it(bad, options):
@@ -177,7 +172,6 @@ def test_a_fault_is_one_finding_and_one_alert_whichever_ranks_and_steps_have_it(
     assert assert_explained([the_one_finding(ranks)], "forward", step).rank == rank
 
 
-@pytest.mark.slow
 def test_a_fault_that_recurs_past_the_last_replay_is_not_reported_again_by_the_other_rank():
     ranks = run_on_ranks(train, 2, "ddp", "backward", ([], [11, 13, 17, 21, 29]), SKIP, 32)
     assert assert_explained([the_one_finding(ranks)], "backward", 11).rank == 1
@@ -192,14 +186,12 @@ def slow_replay_in_the_last_step():
         return train("ddp", "forward", ([], [15]), {"history": True, "dirpath": "run"})
 
 
-@pytest.mark.slow
 def test_rank_0s_history_gets_a_finding_that_another_rank_is_slow_to_make_in_the_last_step():
     finding = the_one_finding(run_on_ranks(slow_replay_in_the_last_step, 2))
     stored = json.loads(Path("run/findings.jsonl").read_text())
     assert (stored["line"], stored["rank"]) == (finding.line, 1)
 
 
-@pytest.mark.slow
 def test_no_rank_is_blamed_for_a_bad_loss_that_a_collective_may_have_handed_it():
     ranks = run_on_ranks(train, 2, "gather", "forward", ([], [13]), {"history": True})
     assert the_one_finding(ranks).rank is None
@@ -225,7 +217,6 @@ def failing_replay(how, failing_ranks, where):
     return *train(how, "forward", bad, SKIP, net=net), train(how, "forward", bad, SKIP | {"replay": False})[2]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "failing_ranks", "where"),
     [
@@ -252,21 +243,18 @@ def watched_by_rank_0(fault, bad, options):
         return train("ddp", fault, bad, None if dist.get_rank() else options, 28)
 
 
-@pytest.mark.slow
 def test_a_rank_that_watches_alone_does_not_blame_its_hardware_for_the_nan_of_another():
     (finding,) = run_on_ranks(watched_by_rank_0, 2, "forward", ([], [13]), {})[0][0]
     assert (finding.step, finding.repeats, finding.rank) == (13, None, None)
     assert "another rank" in finding.message
 
 
-@pytest.mark.slow
 def test_a_rank_that_watches_alone_drops_no_spike_that_the_others_would_take():
     first, _ = run_on_ranks(watched_by_rank_0, 2, "spike", ([25], []), {"skip_on": ["loss_spike"]})
     assert first[2] == run_on_ranks(train, 2, "ddp", "spike", ([25], []), None, 28)[0][2]
     assert sum("no step is dropped" in message for message in first[3]) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, SKIP, {"skip_on": ["loss_spike"]}, {"stop_on": "all"}], ids=str)
 def test_a_spike_on_one_rank_is_one_finding_and_all_ranks_decide_alike(options):
     ranks = run_on_ranks(train, 2, "ddp", "spike", ([], [25]), options, 31)
@@ -286,7 +274,6 @@ def joined():
     return watcher.findings, states
 
 
-@pytest.mark.slow
 def test_under_join_a_bad_step_is_dropped_and_no_rank_waits_for_one_that_has_run_out_of_data():
     for findings, states in run_on_ranks(joined, 2, timeout=100):
         assert assert_explained(findings, "forward", 3).rank == 1
@@ -310,7 +297,6 @@ def quietly(function):
     return with_warnings(function)[0]
 
 
-@pytest.mark.slow
 def test_no_rank_waits_for_one_that_has_used_up_its_replays_before_a_resume():
     assert run_on_ranks(quietly, 2, resumed_with_other_counts, timeout=100) == [[(2, 1)]] * 2
 
@@ -332,7 +318,6 @@ def raising_on_rank_1():
     return [(finding.step, finding.rank) for finding in watcher.findings], states
 
 
-@pytest.mark.slow
 def test_a_warning_that_raises_on_one_rank_keeps_no_other_waiting():
     for findings, states in run_on_ranks(quietly, 2, raising_on_rank_1, timeout=100):
         assert findings == [(11, 1)]

@@ -19,6 +19,8 @@ from tests.integrations.test_watch import watch
 from tests.models import Task, adamw, loader, loss_of, monitor, trainer
 from tests.ranks import run_on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def losses_on_disk(count):
     """It gives the writer's thread time, but never tells it to write."""

@@ -22,7 +22,7 @@ from tests.models import Net, loader, logged, loss_of, monitor, with_warnings
 from tests.ranks import run_on_ranks
 from tests.stats.test_weights import Lora
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 QUIET = {"every_n_train_steps": 1, "history": False, "verbose": False, "detail": "tensor"}
 SOURCES = ["weight", "grad", "spectrum", "drift"]
 # Where the memory runs out, and the sources that the step still has on every rank.
@@ -194,7 +194,6 @@ def spectra_on_a_mesh(data, tensor):
     return found, [torch.linalg.matrix_norm(weight, 2).item() for weight in weights]
 
 
-@pytest.mark.slow
 def test_a_matrix_that_is_cut_twice_is_gathered_as_torch_gathers_it():
     for found, expected in run_on_ranks(spectra_on_a_mesh, 4, 2, 2):
         assert found == pytest.approx(expected, rel=1e-4)

@@ -180,6 +180,7 @@ def test_infer_evaluates_any_checkpoint_and_trains_nothing(train):
         ("-m hydra/launcher=joblib trainer.devices=2", "trainer.devices=1"),
     ],
 )
+@pytest.mark.slow
 def test_a_typo_is_one_line_before_any_training(train, typo, words):
     assert words in train(typo, fails=True)
     assert not list(Path().iterdir())

@@ -36,7 +36,7 @@ from tests.models import (
 )
 from tests.ranks import run_on_ranks
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 
 class CpuFsdp(FSDPStrategy):
@@ -110,10 +110,8 @@ def on_one_process():
     return logged(Task(), loader())
 
 
-@pytest.mark.parametrize("accumulation", [pytest.param(1, marks=pytest.mark.slow), 2])
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow) if world > 2 else name for name, (world, *_) in CASES.items()]
-)
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("name", CASES)
 def test_every_strategy_gives_the_values_of_one_process(name, accumulation):
     for steps in run_on_ranks(fit_case, CASES[name][0], name, accumulation):
         assert_same_steps(steps, on_one_process(), rel=1e-3)
@@ -131,7 +129,6 @@ def test_histograms_merge_over_ranks():
         assert_same_steps(steps, fit_with_histograms(), rel=1e-3)
 
 
-@pytest.mark.slow
 def test_ddp_spawn_hands_the_results_back():
     watcher = full_monitor()
     fit = trainer(watcher, strategy="ddp_spawn", devices=2)
