@@ -40,3 +40,8 @@ def where_to_read(names: Iterable[str]) -> str:
     """The sentence that leads from a run's findings and notes to their pages. It is empty if none has a page."""
     built_in = list(filter(is_built_in, dict.fromkeys(names)))
     return f"See `lit-layerstats explain {' '.join(built_in)}`." if built_in else ""
+
+
+def with_pointer(warning: str, name: str) -> str:
+    """The warning of a finding of this name, followed by the sentence that leads to its page."""
+    return f"{warning} {where_to_read([name])}".rstrip()

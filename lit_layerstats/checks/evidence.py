@@ -18,6 +18,7 @@ _LONGEST_TEXT = 160
 
 Levels = tuple[tuple[str, float], ...]
 """Values to draw a line at, each after its label."""
+PROBABILITY_RANGE: Levels = (("least probability", 0.0), ("greatest probability", 1.0))
 
 
 @public("lit_layerstats.checks")

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from lit_layerstats.checks.base import BuiltInCheck, Detection
-from lit_layerstats.checks.evidence import Readings, bars, lines
+from lit_layerstats.checks.evidence import PROBABILITY_RANGE, Readings, bars, lines
 from lit_layerstats.checks.finding import Chart
 from lit_layerstats.checks.loss_terms import Kind
 from lit_layerstats.checks.step import RunEnd, SampledStep
@@ -399,14 +399,13 @@ def _no_distribution(step: SampledStep, term: TermSample) -> Detection | None:
     least = float(np.median(lowest[is_soft]))
     if least < -_STRAY:
         entries = {"its least entry": least, "its greatest entry": float(np.median(highest[is_soft]))}
-        levels = (("least probability", 0.0), ("greatest probability", 1.0))
         return Detection(
             f"The soft labels go down to {lowest.min():.3g}, so they are no probabilities.",
             advice="Take the softmax of a teacher's logits first. For log-probabilities, give kl_div log_target=True.",
             source="act" if _is_nan(step) else None,
             value=lowest.min(),
             reference=0.0,
-            chart=Chart(evidence=bars("a typical row of soft labels", entries, levels=levels)),
+            chart=Chart(evidence=bars("a typical row of soft labels", entries, levels=PROBABILITY_RANGE)),
         )
     if not 1 / _SUM_FACTOR <= total <= _SUM_FACTOR:
         return Detection(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lit_layerstats.capture.autograd import SAVED_VALUES, is_plain, operation, saved_integer, saved_tensor
 from lit_layerstats.capture.operations import Line
-from lit_layerstats.checks.evidence import Evidence, bars
+from lit_layerstats.checks.evidence import PROBABILITY_RANGE, Evidence, bars
 from lit_layerstats.checks.finding import Chart, Finding
 from lit_layerstats.checks.loss_sum import RESHAPES, SELECTIONS
 from lit_layerstats.sandbox.explanations import NO_TARGETS_ADVICE, OF_NEGATIVE_TARGET, OF_NO_TARGETS
@@ -74,8 +74,8 @@ def blaming_targets(finding: Finding, targets: LossTargets | None) -> Finding:
     if finding.source == "act" and OF_NO_TARGETS in finding.message:
         return replace(finding, name="bad_targets", chart=_chart_of_ignored(targets))
     if finding.source == "act" and (negative := _NEGATIVE.search(finding.message)):
-        levels = (("least probability", 0.0), ("greatest probability", 1.0))
-        evidence = bars("the soft labels", {"the target whose log was taken": float(negative[1])}, levels=levels)
+        target = {"the target whose log was taken": float(negative[1])}
+        evidence = bars("the soft labels", target, levels=PROBABILITY_RANGE)
         return replace(finding, name="bad_targets", chart=Chart(evidence=evidence))
     is_unexplained = finding.op is None and finding.tensor is None
     may_be_average = is_unexplained or any(words in finding.message for words in _OF_NOTHING)

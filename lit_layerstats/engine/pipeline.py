@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lit_layerstats._failures import Guard, WarnOnce, warn_again
-from lit_layerstats._pages import where_to_read
+from lit_layerstats._pages import with_pointer
 from lit_layerstats.checks import Finding
 from lit_layerstats.checks.runner import CheckRunner
 from lit_layerstats.checks.step import RunContext
@@ -380,7 +380,7 @@ class Pipeline:
                 with self._guard(f"on_finding's function {number}"):
                     function(finding)
             if not self._adapter.is_global_zero:
-                warn_again(f"{finding} {where_to_read([finding.name])}".rstrip())
+                warn_again(with_pointer(str(finding), finding.name))
 
     def _keys_of(self, snapshot: Snapshot, plan: Plan) -> dict[str, float]:
         settings = self._settings

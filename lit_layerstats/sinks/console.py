@@ -13,7 +13,7 @@ from tabulate import tabulate
 from torch import nn
 
 from lit_layerstats._failures import warn_again
-from lit_layerstats._pages import where_to_read
+from lit_layerstats._pages import where_to_read, with_pointer
 from lit_layerstats._scopes import MODULE
 from lit_layerstats._wording import counted
 from lit_layerstats.checks import Finding
@@ -64,7 +64,7 @@ class Console(Sink):
                 text += " Stopping, as stop_on asks."
             elif fault_of(finding) in self.run.settings.skip_on:
                 text += " Such steps are skipped, as skip_on asks."
-            warn_again(f"{text} {where_to_read([finding.name])}".rstrip())
+            warn_again(with_pointer(text, finding.name))
 
     def close(self) -> None:
         settings = self.run.settings
